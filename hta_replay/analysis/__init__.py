@@ -1,0 +1,1 @@
+"""Questions asked of a `Trace`, measured or replayed, one to a file."""

@@ -1,0 +1,150 @@
+"""Gather decoded events into compact columns. The only loops over events are here."""
+
+from array import array
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from hta_replay.arrays import Ints
+from hta_replay.trace.schema import ABSENT, NO_ARGS, Args, Event, EventDecoder, Scalar
+from hta_replay.trace.values import to_integer, to_nanoseconds
+
+# Arguments that few events have. They go into a table of their own, not into every row.
+SPARSE_NUMBERS = (
+    "wait_on_stream",
+    "wait_on_record",
+    "in_elements",
+    "out_elements",
+    "group_size",
+    "root_or_peer",
+    "src_rank",
+    "dst_rank",
+)
+SPARSE_TEXTS = ("collective", "dtype", "in_splits", "group_name", "group_ranks")
+
+_TIMES_PER_CONVERSION = 8192
+
+
+class Track(NamedTuple):
+    """The fields that long stretches of events share, which therefore take one code together."""
+
+    category: Scalar
+    pid: Scalar
+    tid: Scalar
+    stream: Scalar
+    rank: int | None
+
+
+@dataclass
+class Columns:
+    """A file's interval events. A column that has a vocabulary holds positions in it.
+
+    `arrays` has start_ns, dur_ns, correlation, bytes, name, track, shapes, sparse (-1: none)
+    and, under `arg:NAME`, the JSON text of each argument asked for by name.
+    """
+
+    arrays: dict[str, Ints]
+    vocabularies: dict[str, list[Any]]
+
+
+@dataclass
+class Damage:
+    """What the parser met on its way. Places are offsets in the decompressed file."""
+
+    repaired: int = 0
+    first_repaired_at: int = 0
+    unreadable: int = 0
+    first_unreadable_at: int = 0
+    cut_off_at: int | None = None
+    broken_metadata: bool = False
+    begin_end_events: int = 0
+
+
+class _Vocabulary(dict[Hashable, int]):
+    def __missing__(self, value: Hashable) -> int:
+        code = self[value] = len(self)
+        return code
+
+
+class ColumnBuilder:
+    """Where every parser delivers: events in batches, the top-level keys, and the damage."""
+
+    def __init__(self, decoder: EventDecoder) -> None:
+        self.decoder = decoder
+        self.metadata: dict[str, Any] = {}
+        self.damage = Damage()
+        coded = ["name", "track", "shapes", "sparse", *(f"arg:{n}" for n in decoder.extra_fields)]
+        self._vocabularies = {column: _Vocabulary() for column in coded}
+        self._vocabularies["shapes"][b"", b""] = 0
+        self._arrays = {column: array("i") for column in coded}
+        self._arrays |= {c: array("q") for c in ("start_ns", "dur_ns", "correlation", "bytes")}
+        self._starts: list[Any] = []
+        self._durations: list[Any] = []
+
+    def add(self, batch: list[Event]) -> None:
+        events = [event for event in batch if event.ph == "X"]
+        if len(events) < len(batch):
+            self.damage.begin_end_events += [event.ph for event in batch].count("B")
+        args = [event.args or NO_ARGS for event in events]
+        self._starts += [event.ts for event in events]
+        self._durations += [event.dur for event in events]
+        if len(self._starts) >= _TIMES_PER_CONVERSION:
+            self._convert_times()
+        self._add_integers("correlation", [a.correlation for a in args])
+        self._add_integers("bytes", [a.size_bytes for a in args])
+        self._add_codes(events, args)
+        for name, field in self.decoder.extra_fields.items():
+            texts = self._vocabularies[f"arg:{name}"]
+            self._arrays[f"arg:{name}"].fromlist(
+                [texts[msgspec.json.encode(getattr(a, field, None))] for a in args]
+            )
+
+    def _add_codes(self, events: list[Event], args: list[Args]) -> None:
+        names, tracks, shapes = (self._vocabularies[c] for c in ("name", "track", "shapes"))
+        self._arrays["name"].fromlist([names[event.name] for event in events])
+        self._arrays["track"].fromlist(
+            [
+                tracks[e.cat, e.pid, e.tid, a.stream, a.rank if type(a.rank) is int else None]
+                for e, a in zip(events, args, strict=True)
+            ]
+        )
+        self._arrays["shapes"].fromlist(
+            [
+                0 if a.input_dims is ABSENT else shapes[bytes(a.input_dims), bytes(a.input_types)]
+                for a in args
+            ]
+        )
+        self._arrays["sparse"].fromlist(
+            [
+                -1 if a.collective is None and a.wait_on_stream is None else self._sparse_code(a)
+                for a in args
+            ]
+        )
+
+    def _sparse_code(self, args: Args) -> int:
+        numbers = [to_integer(getattr(args, field)) for field in SPARSE_NUMBERS]
+        values = [getattr(args, field) for field in SPARSE_TEXTS]
+        texts = ["" if value is None else str(value) for value in values]
+        return self._vocabularies["sparse"][*numbers, *texts]
+
+    def _add_integers(self, column: str, values: list[Any]) -> None:
+        try:
+            self._arrays[column].fromlist(values)
+        except (TypeError, OverflowError):
+            self._arrays[column].fromlist([to_integer(value) for value in values])
+
+    def _convert_times(self) -> None:
+        for column, pending in ("start_ns", self._starts), ("dur_ns", self._durations):
+            self._arrays[column].frombytes(to_nanoseconds(pending).tobytes())
+            pending.clear()
+
+    def finish(self) -> Columns:
+        """Hand the columns over; the builder keeps none, so that each can be freed early."""
+        self._convert_times()
+        arrays = {name: np.asarray(self._arrays.pop(name)) for name in list(self._arrays)}
+        vocabularies: dict[str, list[Any]] = {c: list(v) for c, v in self._vocabularies.items()}
+        vocabularies["track"] = [Track(*fields) for fields in vocabularies["track"]]
+        return Columns(arrays, vocabularies)

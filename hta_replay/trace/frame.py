@@ -1,0 +1,168 @@
+"""Join the clean columns of all files into one frame with narrow types."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from hta_replay.arrays import Ints
+from hta_replay.trace import kinds
+from hta_replay.trace.columns import SPARSE_NUMBERS, SPARSE_TEXTS, Columns, Track
+from hta_replay.trace.kinds import KernelPatterns, Kind
+from hta_replay.trace.schema import DECODE_ERRORS
+from hta_replay.trace.values import to_integer
+
+_NO_STREAM = 2**32 - 1
+_TRAILING_NUMBER = re.compile(r"\d+$")
+
+
+class Part(NamedTuple):
+    """The rows of one process in its file's columns."""
+
+    columns: Columns
+    rows: slice
+    rank: int
+
+
+class _Coded(NamedTuple):
+    codes: Ints
+    values: list[Any]
+
+
+def build_frames(
+    parts: Sequence[Part], patterns: KernelPatterns, extra_args: Sequence[str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The events and their sparse arguments. Empties the parts' columns as it goes."""
+    sizes = [part.rows.stop - part.rows.start for part in parts]
+    tracks, shapes = _take_coded(parts, "track"), _take_coded(parts, "shapes")
+    name = _categorical(_take_coded(parts, "name"), _text)
+    category = _categorical(tracks, _category)
+    events = {
+        "process": np.repeat(np.arange(len(parts), dtype=np.int32), sizes),
+        "rank": np.repeat(np.array([part.rank for part in parts], dtype=np.int32), sizes),
+        "name": name,
+        "category": category,
+        "kind": _kinds(category, name, patterns),
+        "start_ns": _take(parts, "start_ns"),
+        "dur_ns": _take(parts, "dur_ns"),
+        "pid": _categorical(tracks, lambda track: _text(track.pid)),
+        "tid": _categorical(tracks, lambda track: _text(track.tid)),
+        "stream": np.array([_stream(t) for t in tracks.values], dtype=np.int64)[tracks.codes],
+        "correlation": _take(parts, "correlation"),
+        "bytes": _take(parts, "bytes"),
+        "input_dims": _categorical(shapes, partial(_shape_text, 0)),
+        "input_types": _categorical(shapes, partial(_shape_text, 1)),
+    }
+    for arg in extra_args:
+        column = f"args.{arg}" if arg in events else arg
+        events[column] = _typed(_take_coded(parts, f"arg:{arg}"))
+    return pd.DataFrame(events, copy=False), _sparse_frame(_take_coded(parts, "sparse"))
+
+
+def _take(parts: Sequence[Part], column: str) -> Ints:
+    return _join(parts, column, [part.columns.arrays[column][part.rows] for part in parts])
+
+
+def _take_coded(parts: Sequence[Part], column: str) -> _Coded:
+    """One code column over all parts, with only the values that are still in use."""
+    places: dict[Any, int] = {}
+    pieces = []
+    for part in parts:
+        codes, values = part.columns.arrays[column][part.rows], part.columns.vocabularies[column]
+        in_use = np.zeros(len(values) + 1, dtype=bool)  # the last place is for the code -1
+        in_use[codes] = True
+        used = np.flatnonzero(in_use[:-1])
+        recode = np.full(len(in_use), -1, dtype=np.int32)
+        recode[used] = [places.setdefault(values[code], len(places)) for code in used.tolist()]
+        pieces.append(recode[codes])
+    return _Coded(_join(parts, column, pieces), list(places))
+
+
+def _join(parts: Sequence[Part], column: str, pieces: list[Ints]) -> Ints:
+    for part in parts:
+        part.columns.arrays.pop(column, None)
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def _categorical(coded: _Coded, label: Callable[[Any], str | None]) -> pd.Categorical:
+    labels = pd.Categorical(pd.array([label(value) for value in coded.values], dtype="str"))
+    return pd.Categorical.from_codes(labels.codes[coded.codes], dtype=labels.dtype, validate=False)
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def _category(track: Track) -> str:
+    return kinds.modern_category(_text(track.category))
+
+
+def _stream(track: Track) -> int:
+    """Device events only: host operators and calls have arguments of that name too."""
+    if kinds.kind_of_category(_category(track)) > kinds.LAST_ON_DEVICE:
+        return -1
+    if track.stream is not None:
+        stream = to_integer(track.stream)
+    else:
+        in_tid = _TRAILING_NUMBER.search(_text(track.tid))  # 7, or "stream 7"
+        stream = to_integer(in_tid[0]) if in_tid and track.tid != -1 else -1
+    return -1 if stream == _NO_STREAM else stream
+
+
+def _decode(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text.decode(errors="replace"))
+    except DECODE_ERRORS:
+        return None
+
+
+def _compact_json(value: Any) -> str | None:
+    return None if value is None else msgspec.json.encode(value).decode()
+
+
+def _shape_text(field: int, shapes: tuple[bytes, bytes]) -> str | None:
+    return _compact_json(_decode(shapes[field]))
+
+
+def _typed(coded: _Coded) -> Any:
+    """Numbers if every value is one, else a categorical of text."""
+    values = [_decode(text) for text in coded.values]
+    types = {type(value) for value in values} - {type(None)}
+    if types == {int}:
+        numbers = [value for value in values if value is not None]
+        for dtype, least, most in ("Int64", -(2**63), 2**63), ("UInt64", 0, 2**64):
+            if least <= min(numbers) and max(numbers) < most:
+                return pd.array(values, dtype=dtype)[coded.codes]
+    elif float in types and types <= {int, float}:
+        return np.array(values, dtype=np.float64)[coded.codes]
+    return _categorical(
+        _Coded(coded.codes, values), lambda v: v if isinstance(v, str) else _compact_json(v)
+    )
+
+
+def _kinds(
+    category: pd.Categorical, name: pd.Categorical, patterns: KernelPatterns
+) -> pd.Categorical:
+    by_category = [kinds.kind_of_category(label) for label in category.categories]
+    suggested = np.array(by_category, dtype=np.int8)[category.codes]
+    codes = suggested.copy()
+    for kind in Kind.COMPUTE, Kind.OPERATOR, Kind.ANNOTATION:
+        rows = suggested == kind
+        name_codes = name.codes[rows]
+        present = np.flatnonzero(np.bincount(name_codes))
+        refined = np.zeros(len(name.categories), dtype=np.int8)
+        labels = name.categories[present].tolist()
+        refined[present] = [kinds.refine_kind(kind, label, patterns) for label in labels]
+        codes[rows] = refined[name_codes]
+    return pd.Categorical.from_codes(codes, pd.Index([kind.name.lower() for kind in Kind]))
+
+
+def _sparse_frame(coded: _Coded) -> pd.DataFrame:
+    rows = np.flatnonzero(coded.codes >= 0)
+    dtypes = dict.fromkeys(SPARSE_NUMBERS, "int64") | dict.fromkeys(SPARSE_TEXTS, "category")
+    distinct = pd.DataFrame(coded.values, columns=list(dtypes)).astype(dtypes)
+    return distinct.take(coded.codes[rows]).set_axis(rows)

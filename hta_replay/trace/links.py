@@ -1,0 +1,66 @@
+"""Links between the events of one process: a kernel's launch call, and the operator around it."""
+
+import re
+
+import numpy as np
+
+from hta_replay.arrays import Ints
+from hta_replay.trace.kinds import LAST_DEVICE_WORK, Kind
+from hta_replay.trace.model import ProcessEvents
+
+STEP_NAME = re.compile(r"^ProfilerStep ?#(\d{1,18})$")
+
+
+def device_work(events: ProcessEvents) -> Ints:
+    """The rows of kernels, copies and memsets."""
+    return np.flatnonzero(events.kind <= LAST_DEVICE_WORK)
+
+
+def step_marks(events: ProcessEvents) -> Ints:
+    """The rows of the host's step annotations; their mirrors on the device are not steps."""
+    return events.named(STEP_NAME.match, Kind.ANNOTATION)
+
+
+def call_with(events: ProcessEvents, correlation: Ints) -> Ints:
+    """The row of the API call that has each correlation id, or -1."""
+    calls = events.of_kind(Kind.API_CALL)
+    calls = calls[np.argsort(events.correlation[calls], kind="stable")]
+    found = pick(calls, np.searchsorted(events.correlation[calls], correlation))
+    return np.where((correlation > 0) & (events.correlation[found] == correlation), found, -1)
+
+
+def pick(values: Ints, positions: Ints) -> Ints:
+    """`values[positions]`, with -1 for positions out of range."""
+    inside = (positions >= 0) & (positions < len(values))
+    return np.append(values, -1)[np.where(inside, positions, -1)]
+
+
+def last_in_group(groups: Ints, times: Ints, asked_groups: Ints, asked_times: Ints) -> Ints:
+    """For each one asked, the index of its group's latest item at or before its time, or -1."""
+    count = len(groups)
+    # The sort is stable, so an item comes before a question of the same time.
+    all_groups = np.concatenate((groups, asked_groups))
+    order = np.lexsort((np.concatenate((times, asked_times)), all_groups))
+    is_item = order < count
+    latest_place = np.maximum.accumulate(np.where(is_item, np.arange(len(order)), -1))
+    found = np.empty(len(asked_groups), dtype=np.int64)
+    found[order[~is_item] - count] = pick(order, latest_place[~is_item])
+    return np.where(all_groups[found] == asked_groups, found, -1)
+
+
+def first_in_group(groups: Ints, times: Ints, asked_groups: Ints, asked_times: Ints) -> Ints:
+    """For each one asked, the index of its group's earliest item at or after its time, or -1."""
+    found = last_in_group(groups[::-1], -times[::-1], asked_groups, -asked_times)
+    return np.where(found >= 0, len(groups) - 1 - found, -1)
+
+
+def enclosing(events: ProcessEvents, candidates: Ints, rows: Ints) -> Ints:
+    """For each of `rows` (-1 is allowed), the candidate open on its thread at its start, or -1.
+
+    The candidates must not nest in each other.
+    """
+    latest = last_in_group(
+        events.thread(candidates), events.start[candidates], events.thread(rows), events.start[rows]
+    )
+    found = pick(candidates, latest)
+    return np.where((rows >= 0) & (events.end(found) >= events.start[rows]), found, -1)

@@ -1,0 +1,44 @@
+"""What a trace's top-level keys say about the process that wrote it. Any of them may be absent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hta_replay.trace.values import to_integer
+
+METADATA_KEYS = ("distributedInfo", "deviceProperties", "baseTimeNanoseconds", "host_name")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    rank: int | None
+    world_size: int | None
+    groups: dict[str, tuple[int, ...]]  # process group name -> its ranks
+    device: str
+    devices_on_host: int
+    host: str
+    base_time_ns: int
+
+
+def read_metadata(top_level: dict[str, Any]) -> Metadata:
+    distributed = top_level.get("distributedInfo")
+    if not isinstance(distributed, dict):
+        distributed = {}
+    rank, world_size = (to_integer(distributed.get(key)) for key in ("rank", "world_size"))
+    devices = _objects(top_level.get("deviceProperties"))
+    return Metadata(
+        rank=rank if 0 <= rank < 2**31 else None,
+        world_size=world_size if 0 < world_size < 2**31 else None,
+        groups={
+            str(group.get("pg_name")): tuple(map(to_integer, group["ranks"]))
+            for group in _objects(distributed.get("pg_config"))
+            if isinstance(group.get("ranks"), list) and group["ranks"]
+        },
+        device=str(devices[0].get("name") or "") if devices else "",
+        devices_on_host=len(devices),
+        host=str(top_level.get("host_name") or ""),
+        base_time_ns=max(0, to_integer(top_level.get("baseTimeNanoseconds"))),
+    )
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -1,0 +1,108 @@
+"""`Trace`: the events of any number of ranks, and what is known about each rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.arrays import Flags, Ints
+from hta_replay.trace.metadata import Metadata
+
+
+@dataclass(frozen=True)
+class Process:
+    """One rank of one run. A rank number alone is no key: two runs both have a rank 0."""
+
+    run: int
+    rank: int
+    rank_known: bool  # False if the file names none and the number was made up
+    file: str
+    dropped: dict[str, int]
+    repaired: int
+    metadata: Metadata
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """A measured or a replayed timeline.
+
+    `events` has a row for each interval; docs/python.md lists its columns. `warnings` says what was
+    dropped, repaired or guessed, and `assumptions` what a replayed trace rests on.
+    """
+
+    events: pd.DataFrame
+    warnings: tuple[str, ...]
+    # The rest is internal, apart from `assumptions`.
+    processes: tuple[Process, ...]
+    sparse_args: pd.DataFrame  # collective and wait arguments, indexed by row of `events`
+    assumptions: tuple[str, ...] = field(default=())
+
+    def __repr__(self) -> str:
+        return f"<Trace: {len(self.events):,} events, {len(self.processes)} ranks>"
+
+    @cached_property
+    def _views(self) -> tuple["ProcessEvents", ...]:
+        bounds = np.searchsorted(self.events["process"], np.arange(len(self.processes) + 1))
+        return tuple(
+            ProcessEvents(self, index, slice(bounds[index], bounds[index + 1]))
+            for index in range(len(self.processes))
+        )
+
+
+def events_by_process(trace: Trace) -> tuple["ProcessEvents", ...]:
+    return trace._views
+
+
+class ProcessEvents:
+    """One process's part of the frame, as views on its arrays. Rows count from its first event."""
+
+    def __init__(self, trace: Trace, index: int, rows: slice) -> None:
+        events = trace.events
+        self.index = index
+        self.process = trace.processes[index]
+        self.rows = rows
+        self.start: Ints = events["start_ns"].to_numpy()[rows]
+        self.duration: Ints = events["dur_ns"].to_numpy()[rows]
+        self.stream: Ints = events["stream"].to_numpy()[rows]
+        self.correlation: Ints = events["correlation"].to_numpy()[rows]
+        self.kind = _codes(events["kind"])[rows]
+        self.name = _codes(events["name"])[rows]
+        self.pid = _codes(events["pid"])[rows]
+        self.tid = _codes(events["tid"])[rows]
+        self.names: pd.Index = events["name"].cat.categories
+        self._thread_count = len(events["tid"].cat.categories)
+        self._sparse_args = trace.sparse_args
+
+    def end(self, rows: Ints) -> Ints:
+        return self.start[rows] + self.duration[rows]
+
+    def thread(self, rows: Ints | slice) -> Ints:
+        """A number that the host events of one thread share."""
+        return self.pid[rows].astype(np.int64) * self._thread_count + self.tid[rows]
+
+    def of_kind(self, *kinds: int) -> Ints:
+        """The rows of these kinds, in order of start if the trace is a measured one."""
+        return np.flatnonzero(np.logical_or.reduce([self.kind == kind for kind in kinds]))
+
+    def name_is(self, rows: Ints, test: Callable[[str], object]) -> Flags:
+        """Apply `test` to the names of `rows`, once for each distinct name."""
+        codes = self.name[rows]
+        present = np.flatnonzero(np.bincount(codes))
+        passes = np.zeros(len(self.names), dtype=bool)
+        passes[present] = [bool(test(name)) for name in self.names[present].tolist()]
+        return passes[codes]
+
+    def named(self, test: Callable[[str], object], *kinds: int) -> Ints:
+        rows = self.of_kind(*kinds)
+        return rows[self.name_is(rows, test)]
+
+    @cached_property
+    def sparse_args(self) -> pd.DataFrame:
+        own = self._sparse_args.loc[self.rows.start : self.rows.stop - 1]
+        return own.set_axis(own.index - self.rows.start)
+
+
+def _codes(column: pd.Series) -> Ints:
+    return np.asarray(column.array.codes)  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""Three ways from JSON text to a `ColumnBuilder`, with identical results."""

@@ -1,0 +1,92 @@
+"""The parts of a Kineto event that are kept, and their decoding from JSON."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Annotated, Any
+
+import msgspec
+
+# What msgspec raises for text that it can't decode.
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+EVENT_KEYS = "ph|cat|name|pid|tid|ts|dur|args|id|bp|s|tts|tdur|cname|sf|scope"
+
+# A float64 tells nanoseconds apart only below 2**43 microseconds. Larger times with a fraction
+# fail validation, and are decoded again as text.
+_Time = int | Annotated[float, msgspec.Meta(gt=-(2**43), lt=2**43)] | str | None
+_LONG_TIME = re.compile(
+    rb'("(?:ts|dur)"\s*:\s*)(-?(?:\d{13,}(?:\.\d+)?|\d+(?:\.\d+)?(?=[eE]))(?:[eE][-+]?\d+)?)'
+)
+Scalar = int | float | str | bool | None
+ABSENT = msgspec.Raw()
+
+
+class Args(msgspec.Struct, gc=False, frozen=True):
+    correlation: Scalar = -1
+    stream: Scalar = None
+    rank: Any = None
+    size_bytes: Scalar = msgspec.field(name="bytes", default=-1)
+    input_dims: msgspec.Raw = msgspec.field(name="Input Dims", default=ABSENT)
+    input_types: msgspec.Raw = msgspec.field(name="Input type", default=ABSENT)
+    wait_on_stream: Any = None
+    wait_on_record: Any = msgspec.field(name="wait_on_cuda_event_record_corr_id", default=None)
+    collective: Any = msgspec.field(name="Collective name", default=None)
+    in_elements: Any = msgspec.field(name="In msg nelems", default=None)
+    out_elements: Any = msgspec.field(name="Out msg nelems", default=None)
+    dtype: Any = None
+    in_splits: Any = msgspec.field(name="In split size", default=None)
+    group_name: Any = msgspec.field(name="Process Group Name", default=None)
+    group_ranks: Any = msgspec.field(name="Process Group Ranks", default=None)
+    group_size: Any = msgspec.field(name="Group size", default=None)
+    root_or_peer: Any = msgspec.field(name="Rank", default=None)
+    src_rank: Any = msgspec.field(name="Src Rank", default=None)
+    dst_rank: Any = msgspec.field(name="Dst Rank", default=None)
+
+
+NO_ARGS = Args()
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: Scalar = None
+    cat: Scalar = ""
+    name: Scalar = ""
+    pid: Scalar = ""
+    tid: Scalar = ""
+    ts: _Time = None
+    dur: _Time = None
+    args: Args | None = NO_ARGS
+
+
+def quote_long_times(text: bytes) -> bytes:
+    """Turn the times that a float64 would round into strings."""
+    return _LONG_TIME.sub(rb'\1"\2"', text)
+
+
+class EventDecoder:
+    """Decodes events, with the arguments in `Args` and those that the user asked for by name."""
+
+    def __init__(self, extra_args: Sequence[str] = ()) -> None:
+        self._decoder, self.extra_fields = _build_decoder(tuple(extra_args))
+
+    def decode(self, array: bytes) -> list[Event]:
+        """The events of a JSON array. Raises one of `DECODE_ERRORS`."""
+        try:
+            return self._decoder.decode(array)
+        except msgspec.ValidationError:
+            return self._decoder.decode(quote_long_times(array))
+
+
+@cache
+def _build_decoder(
+    extra_args: tuple[str, ...],
+) -> tuple[msgspec.json.Decoder[list[Event]], dict[str, str]]:
+    """The decoder, and the attribute of `Args` under which each extra argument arrives."""
+    known = {field.encode_name: field.name for field in msgspec.structs.fields(Args)}
+    added = {name: f"extra_{i}" for i, name in enumerate(extra_args) if name not in known}
+    event: Any = Event
+    if added:
+        fields = [(field, Any, msgspec.field(name=n, default=None)) for n, field in added.items()]
+        args: Any = msgspec.defstruct("MoreArgs", fields, bases=(Args,))
+        event = msgspec.defstruct("MoreEvent", [("args", args | None, None)], bases=(Event,))
+    return msgspec.json.Decoder(list[event]), {name: (known | added)[name] for name in extra_args}

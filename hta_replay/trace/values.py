@@ -1,0 +1,49 @@
+"""JSON values as exact int64 numbers, without ever wrapping around."""
+
+from collections.abc import Sequence
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import numpy as np
+
+from hta_replay.arrays import Ints
+
+# Times stop here (127 years), so that a sum of two still fits in an int64.
+SATURATED_NS = 4 * 10**18
+MISSING_NS = -(2**63)
+
+_SATURATED_US = SATURATED_NS // 1000
+_FLOAT_IS_EXACT_BELOW_US = 2**43
+
+
+def to_nanoseconds(microseconds: Sequence[Any]) -> Ints:
+    """Numbers, or numbers as text. What is no number becomes `MISSING_NS`."""
+    try:
+        values = np.array(microseconds, dtype=np.float64)
+    except (ValueError, OverflowError):
+        return np.array([_exact_nanoseconds(value) for value in microseconds], dtype=np.int64)
+    missing = np.isnan(values)
+    values = np.clip(np.where(missing, 0, values), -_SATURATED_US, _SATURATED_US)
+    whole = np.floor(values)
+    result: Ints = whole.astype(np.int64) * 1000 + np.rint((values - whole) * 1000).astype(np.int64)
+    result[missing] = MISSING_NS
+    if np.abs(values).max(initial=0) >= _FLOAT_IS_EXACT_BELOW_US:
+        as_text = [i for i, value in enumerate(microseconds) if type(value) is str]
+        result[as_text] = [_exact_nanoseconds(microseconds[i]) for i in as_text]
+    return result
+
+
+def _exact_nanoseconds(microseconds: Any) -> int:
+    try:
+        return round(max(-_SATURATED_US, min(_SATURATED_US, Decimal(microseconds))) * 1000)
+    except (InvalidOperation, TypeError, ValueError):
+        return MISSING_NS
+
+
+def to_integer(value: Any) -> int:
+    """A count or an id, as a number or as text. -1 if it is none or exceeds an int64."""
+    try:
+        number = int(value)
+    except (TypeError, ValueError, OverflowError):
+        return -1
+    return number if 0 <= number < 2**63 else -1
