@@ -62,6 +62,10 @@ class Damage:
     broken_metadata: bool = False
     begin_end_events: int = 0
 
+    def count_unreadable(self, events: int, offset: int) -> None:
+        self.unreadable += events
+        self.first_unreadable_at = self.first_unreadable_at or offset
+
 
 class _Vocabulary(dict[Hashable, int]):
     def __missing__(self, value: Hashable) -> int:
@@ -145,6 +149,8 @@ class ColumnBuilder:
         """Hand the columns over; the builder keeps none, so that each can be freed early."""
         self._convert_times()
         arrays = {name: np.asarray(self._arrays.pop(name)) for name in list(self._arrays)}
+        for column in "correlation", "bytes":
+            np.maximum(arrays[column], -1, out=arrays[column])  # as `to_integer` has it
         vocabularies: dict[str, list[Any]] = {c: list(v) for c, v in self._vocabularies.items()}
         vocabularies["track"] = [Track(*fields) for fields in vocabularies["track"]]
         return Columns(arrays, vocabularies)

@@ -12,7 +12,7 @@ from xopen import xopen
 from hta_replay.errors import InputError
 
 _SUFFIXES = (".json", ".gz", ".zst", ".bz2", ".xz")
-_READ_BYTES = 1 << 16
+BLOCK_BYTES = 1 << 16  # small enough for a block and its events to stay in the CPU's cache
 
 
 class TraceFile(NamedTuple):
@@ -72,7 +72,7 @@ class TraceReader:
 
     def read(self, size: int) -> bytes:
         parts = []
-        while size > 0 and (part := self._next_part(min(size, _READ_BYTES))):
+        while size > 0 and (part := self._next_part(min(size, BLOCK_BYTES))):
             parts.append(part)
             size -= len(part)
             self._position += len(part)

@@ -11,7 +11,7 @@ from typing import Any
 from hta_replay.trace.schema import EVENT_KEYS
 
 _OUTSIDE_STRINGS = re.compile(r'["{}\[\]]|:(?=\s*[,}])|-?(?i:infinity|inf|nan)\b')
-_KEY = re.compile(r'"(?:[^"\\]|\\.)*"(?=\s*:)')
+_KEY = re.compile(r'"(?:[^"\\]|\\.)*"(?=\s*:)|".*?"(?=\s*:)')
 
 # A quote ends a string only if what follows can continue the JSON at that place.
 _ANY_KEY = r'\s*,\s*"[^"\n]*"\s*:'
@@ -35,7 +35,8 @@ def _repair(text: str) -> str:
         position = token.end()
         if found == '"':
             in_object = open_brackets[-1:] == ["{"]
-            if in_object and ":" not in between and (key := _KEY.match(text, token.start())):
+            is_key = in_object and not between.rstrip().endswith(":")
+            if is_key and (key := _KEY.match(text, token.start())):
                 position = key.end()
             else:
                 position = _string_end(text, token.start(), in_object, len(open_brackets))

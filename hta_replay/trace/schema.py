@@ -16,7 +16,8 @@ EVENT_KEYS = "ph|cat|name|pid|tid|ts|dur|args|id|bp|s|tts|tdur|cname|sf|scope"
 # fail validation, and are decoded again as text.
 _Time = int | Annotated[float, msgspec.Meta(gt=-(2**43), lt=2**43)] | str | None
 _LONG_TIME = re.compile(
-    rb'("(?:ts|dur)"\s*:\s*)(-?(?:\d{13,}(?:\.\d+)?|\d+(?:\.\d+)?(?=[eE]))(?:[eE][-+]?\d+)?)'
+    rb'("(?:ts|dur)"\s*+:\s*+)'
+    rb"(-?+(?:\d++(?:\.\d++)?+[eE][-+]?\d+|(?:[89]|\d{2,}?)\d{12}\.\d+|\d{19,}))"
 )
 Scalar = int | float | str | bool | None
 ABSENT = msgspec.Raw()

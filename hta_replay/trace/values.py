@@ -1,7 +1,7 @@
 """JSON values as exact int64 numbers, without ever wrapping around."""
 
 from collections.abc import Sequence
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -19,25 +19,26 @@ _FLOAT_IS_EXACT_BELOW_US = 2**43
 def to_nanoseconds(microseconds: Sequence[Any]) -> Ints:
     """Numbers, or numbers as text. What is no number becomes `MISSING_NS`."""
     try:
-        values = np.array(microseconds, dtype=np.float64)
-    except (ValueError, OverflowError):
-        return np.array([_exact_nanoseconds(value) for value in microseconds], dtype=np.int64)
+        values = np.fromiter(microseconds, np.float64, len(microseconds))
+    except (TypeError, ValueError, OverflowError):
+        values = np.array([_to_float(value) for value in microseconds])
     missing = np.isnan(values)
     values = np.clip(np.where(missing, 0, values), -_SATURATED_US, _SATURATED_US)
     whole = np.floor(values)
     result: Ints = whole.astype(np.int64) * 1000 + np.rint((values - whole) * 1000).astype(np.int64)
     result[missing] = MISSING_NS
-    if np.abs(values).max(initial=0) >= _FLOAT_IS_EXACT_BELOW_US:
-        as_text = [i for i, value in enumerate(microseconds) if type(value) is str]
-        result[as_text] = [_exact_nanoseconds(microseconds[i]) for i in as_text]
+    size = np.abs(values)
+    long = np.flatnonzero((size >= _FLOAT_IS_EXACT_BELOW_US) & (size < _SATURATED_US)).tolist()
+    as_text = [i for i in long if type(microseconds[i]) is str]
+    result[as_text] = [round(Decimal(microseconds[i]) * 1000) for i in as_text]
     return result
 
 
-def _exact_nanoseconds(microseconds: Any) -> int:
+def _to_float(value: Any) -> float:
     try:
-        return round(max(-_SATURATED_US, min(_SATURATED_US, Decimal(microseconds))) * 1000)
-    except (InvalidOperation, TypeError, ValueError):
-        return MISSING_NS
+        return float(str(value))  # text saturates where a huge integer would raise
+    except ValueError:
+        return np.nan
 
 
 def to_integer(value: Any) -> int:

@@ -6,17 +6,17 @@ A block that fails holds damage or the array's end, and is read event by event.
 
 from hta_replay.errors import InputError
 from hta_replay.trace.columns import ColumnBuilder
-from hta_replay.trace.files import TraceReader
+from hta_replay.trace.files import BLOCK_BYTES, TraceReader
 from hta_replay.trace.parsers.envelope import MAX_HEAD_BYTES, read_head, read_tail
 from hta_replay.trace.parsers.salvage import salvage_events
 from hta_replay.trace.schema import DECODE_ERRORS
 
-BLOCK_BYTES = 1 << 16  # small enough for a block and its events to stay in the CPU's cache
 MAX_EVENT_BYTES = 64 << 20
 
 
 def parse(reader: TraceReader, builder: ColumnBuilder, block_bytes: int = BLOCK_BYTES) -> None:
-    pending, offset = read_head(reader, builder, block_bytes)
+    head = read_head(reader, builder, block_bytes)
+    pending, offset = head.rest, head.offset
     while True:
         more = reader.read(max(block_bytes, len(pending)))
         pending += more
@@ -24,7 +24,8 @@ def parse(reader: TraceReader, builder: ColumnBuilder, block_bytes: int = BLOCK_
         if not used:
             used, closed = salvage_events(pending, offset, builder, at_end_of_file=not more)
             if closed:
-                read_tail(pending[used:] + reader.read(MAX_HEAD_BYTES), builder)
+                tail = pending[used:] + reader.read(MAX_HEAD_BYTES)
+                read_tail(tail, offset + used, head, builder)
             if closed or not more:
                 return
         pending = pending[used:]

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import orjson
@@ -17,6 +17,7 @@ from hta_replay.trace.schema import DECODE_ERRORS
 MAX_HEAD_BYTES = 256 << 20
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+_INTERVAL = re.compile(rb'"ph"\s*:\s*"X"')
 _STRING = re.compile(rb'"(?:[^"\\\n]|\\.)*+"')
 _ADVICE = "Expected the JSON that torch.profiler's export_chrome_trace writes."
 
@@ -25,46 +26,60 @@ class NotATraceError(InputError):
     """Sound JSON of another kind, which a folder of traces may well hold too."""
 
 
-def read_head(reader: TraceReader, builder: ColumnBuilder, block_bytes: int) -> tuple[bytes, int]:
-    """Read up to the events' opening bracket. Returns what was read past it, and its offset."""
+class Head(NamedTuple):
+    rest: bytes  # what was read past the events' opening bracket
+    offset: int  # of `rest` in the file
+    bare: bool  # the file is the array alone, without an object around it
+
+
+def read_head(reader: TraceReader, builder: ColumnBuilder, block_bytes: int) -> Head:
+    """Take in what stands before the events."""
     text = b""
     while len(text) < MAX_HEAD_BYTES and (more := reader.read(max(block_bytes, len(text), 4))):
         text += more
         content = text.removeprefix(codecs.BOM_UTF8).lstrip()
         skipped = len(text) - len(content)
         if content.startswith(b"["):
-            return content[1:], skipped + 1
+            return Head(content[1:], skipped + 1, bare=True)
         if content and not content.startswith(b"{"):
             raise InputError(f"is not JSON: at byte {skipped} stands {content[:12]!r}. {_ADVICE}")
         for key in _EVENTS_KEY.finditer(content):
-            if _is_top_level(content[: key.start()]):
+            if _braces_opened(content[: key.start()]) <= 1:
                 _add_metadata(content[: key.end()] + b"]}", builder)
-                return content[key.end() :], skipped + key.end()
+                return Head(content[key.end() :], skipped + key.end(), bare=False)
     raise _why_no_events(text.removeprefix(codecs.BOM_UTF8))
 
 
-def read_tail(tail: bytes, builder: ColumnBuilder) -> None:
-    """Take in what follows the events' closing bracket."""
-    if place := _EVENTS_KEY.search(tail):
-        raise InputError(
-            f"holds a second traceEvents list, {place.start():,} bytes after the first one's end. "
-            "If traces were joined, give them as separate files."
-        )
-    if tail.strip():
-        _add_metadata(b'{"traceEvents":[]' + tail, builder)
+def read_tail(tail: bytes, offset: int, head: Head, builder: ColumnBuilder) -> None:
+    """Take in what follows the events' closing bracket, from byte `offset` of the file."""
+    for key in _EVENTS_KEY.finditer(tail):
+        if _braces_opened(tail[: key.start()]) <= head.bare:
+            raise InputError(
+                f"holds a second traceEvents list, at byte {offset + key.start():,}. "
+                "If traces were joined, give them as separate files."
+            )
+    if head.bare and not tail.strip():
+        return
+    sound = _add_metadata(b'{"traceEvents":[]' + tail, builder)
+    # Damage can close the array early, and leave events outside it.
+    if not sound and (outside := _INTERVAL.search(tail)):
+        builder.damage.count_unreadable(len(_INTERVAL.findall(tail)), offset + outside.start())
 
 
-def _is_top_level(before: bytes) -> bool:
-    structure = _STRING.sub(b"", before)
-    return structure.count(b"{") - structure.count(b"}") <= 1
+def _braces_opened(text: bytes) -> int:
+    structure = _STRING.sub(b"", text)
+    return structure.count(b"{") - structure.count(b"}")
 
 
-def _add_metadata(text: bytes, builder: ColumnBuilder) -> None:
+def _add_metadata(text: bytes, builder: ColumnBuilder) -> bool:
+    """Returns whether the text was valid."""
     try:
         builder.metadata |= msgspec.json.decode(text, type=dict[str, Any])
     except DECODE_ERRORS:
         builder.metadata |= salvage_metadata(text, METADATA_KEYS)
         builder.damage.broken_metadata = True
+        return False
+    return True
 
 
 def _why_no_events(text: bytes) -> InputError:

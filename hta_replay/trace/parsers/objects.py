@@ -5,8 +5,8 @@ file to the batched parser, so that repair and error messages exist once.
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import ijson
@@ -14,91 +14,88 @@ import msgspec
 import orjson
 
 from hta_replay.trace.columns import ColumnBuilder
-from hta_replay.trace.files import TraceReader
+from hta_replay.trace.files import BLOCK_BYTES, TraceReader
+from hta_replay.trace.parsers.envelope import MAX_HEAD_BYTES, Head, read_head
 from hta_replay.trace.schema import DECODE_ERRORS, quote_long_times
 
+# Stands in for the first traceEvents key, so that a second one can't replace or extend its list.
+_EVENTS = "hta-replay events"
 _EVENTS_PER_BATCH = 256
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LIST_END = re.compile(rb"\}\s*\]")
 
 
 class UnsoundError(Exception):
-    """The file is not one valid JSON document that holds a list of valid events."""
+    """The file is not one valid JSON document that holds one list of valid events."""
 
 
-def parse_whole(reader: TraceReader, builder: ColumnBuilder) -> None:
+def parse_whole(
+    reader: TraceReader, builder: ColumnBuilder, block_bytes: int = BLOCK_BYTES
+) -> None:
     """The whole file at once, with orjson."""
+    blocks = _document(reader, read_head(reader, builder, block_bytes), block_bytes)
     try:
-        document = orjson.loads(quote_long_times(reader.read(2**62)))
+        document = orjson.loads(quote_long_times(b"".join(blocks)))
     except orjson.JSONDecodeError as error:
         raise UnsoundError from error
-    if isinstance(document, dict):
-        builder.metadata = document
-        document = document.pop("traceEvents", None)
-    if not isinstance(document, list):
-        raise UnsoundError
-    _add_events(document, builder)
+    events = document.pop(_EVENTS)
+    _add_later_keys(document, builder)
+    for first in range(0, len(events), _EVENTS_PER_BATCH):
+        _add_events(events[first : first + _EVENTS_PER_BATCH], builder)
 
 
-def parse_streaming(reader: TraceReader, builder: ColumnBuilder) -> None:
-    """One event at a time, with ijson."""
+def parse_streaming(
+    reader: TraceReader, builder: ColumnBuilder, block_bytes: int = BLOCK_BYTES
+) -> None:
+    """One event at a time, with ijson, whose numbers are exact decimals."""
+    blocks = _document(reader, read_head(reader, builder, block_bytes), block_bytes)
+    events = ijson.sendable_list()
+    parser = ijson.items_coro(events, f"{_EVENTS}.item")
+    recent = bytearray()  # the text from the block in which the latest event ended
     try:
-        tokens = ijson.basic_parse(_WithoutSurrogates(reader))
-        _add_events(ijson.items(ijson.parse(_event_tokens(tokens, builder)), "item"), builder)
+        for block in blocks:
+            # ijson turns half a surrogate pair into `?` and says nothing, where we must warn.
+            if _SURROGATE.search(recent[-3:] + block) or len(recent) > MAX_HEAD_BYTES:
+                raise UnsoundError
+            parser.send(block)
+            if events:
+                _add_events(events, builder)
+                events.clear()
+                recent.clear()
+            recent += block
+        parser.close()
     except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
         raise UnsoundError from error
+    _add_later_keys(_keys_after_events(recent), builder)
 
 
-class _WithoutSurrogates:
-    """ijson turns half a surrogate pair into `?` and says nothing; such files need a warning."""
-
-    def __init__(self, reader: TraceReader) -> None:
-        self._reader = reader
-        self._overlap = b""
-
-    def read(self, size: int) -> bytes:
-        text = self._reader.read(size)
-        if _SURROGATE.search(self._overlap + text):
-            raise UnsoundError
-        self._overlap = text[-3:]
-        return text
+def _document(reader: TraceReader, head: Head, block_bytes: int) -> Iterator[bytes]:
+    """The rest of the file, as an object whose first key holds the events."""
+    yield f'{{"{_EVENTS}":['.encode() + head.rest
+    while block := reader.read(block_bytes):
+        yield block
+    if head.bare:
+        yield b"}"
 
 
-def _event_tokens(
-    tokens: Iterator[tuple[str, Any]], builder: ColumnBuilder
-) -> Iterator[tuple[str, Any]]:
-    """The tokens of the array of events. All others are built into the metadata."""
-    around = ijson.ObjectBuilder()
-    depth = arrays = 0
-    events_follow = True  # true at the start, for a file that is a bare array
-    for token in tokens:
-        if events_follow and token[0] == "start_array":
-            arrays += 1
-            yield token
-            yield from _rest_of_array(tokens)
-        else:
-            around.event(*token)
-            depth += (token[0] == "start_map") - (token[0] == "end_map")
-        events_follow = depth == 1 and token == ("map_key", "traceEvents")
-    if arrays != 1:
+def _keys_after_events(recent: bytearray) -> dict[str, Any]:
+    """The events end at the first `]` after which the rest closes just one object."""
+    for end in _LIST_END.finditer(recent):
+        with suppress(orjson.JSONDecodeError):
+            return dict(orjson.loads(b'{"":0' + recent[end.end() :]))
+    raise UnsoundError
+
+
+def _add_later_keys(keys: dict[str, Any], builder: ColumnBuilder) -> None:
+    if "traceEvents" in keys:
         raise UnsoundError
-    builder.metadata = getattr(around, "value", None) or {}
+    builder.metadata |= keys
 
 
-def _rest_of_array(tokens: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    depth = 1
-    for token in tokens:
-        yield token
-        depth += (token[0] == "start_array") - (token[0] == "end_array")
-        if not depth:
-            return
-
-
-def _add_events(objects: Iterable[Any], builder: ColumnBuilder) -> None:
-    remaining = iter(objects)
-    while batch := list(islice(remaining, _EVENTS_PER_BATCH)):
-        try:
-            events = builder.decoder.decode(_encode(batch))
-        except DECODE_ERRORS as error:
-            raise UnsoundError from error
-        builder.add(events)
+def _add_events(objects: list[Any], builder: ColumnBuilder) -> None:
+    try:
+        events = builder.decoder.decode(_encode(objects))
+    except DECODE_ERRORS as error:
+        raise UnsoundError from error
+    builder.add(events)

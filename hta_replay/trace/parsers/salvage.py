@@ -99,5 +99,4 @@ def _decode(text: bytes, builder: ColumnBuilder) -> list[Event]:
 
 
 def _count_unreadable(text: bytes, offset: int, builder: ColumnBuilder) -> None:
-    builder.damage.first_unreadable_at = builder.damage.first_unreadable_at or offset
-    builder.damage.unreadable += max(1, text.count(b'"ph"'))
+    builder.damage.count_unreadable(max(1, text.count(b'"ph"')), offset)
