@@ -4,9 +4,10 @@ They read sound files only. On anything else they raise `UnsoundError`, and the 
 file to the batched parser, so that repair and error messages exist once.
 """
 
+import gc
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ijson
@@ -15,7 +16,7 @@ import orjson
 
 from hta_replay.trace.columns import ColumnBuilder
 from hta_replay.trace.files import BLOCK_BYTES, TraceReader
-from hta_replay.trace.parsers.envelope import MAX_HEAD_BYTES, Head, read_head
+from hta_replay.trace.parsers.envelope import Head, read_head
 from hta_replay.trace.schema import DECODE_ERRORS, quote_long_times
 
 # Stands in for the first traceEvents key, so that a second one can't replace or extend its list.
@@ -35,39 +36,65 @@ def parse_whole(
 ) -> None:
     """The whole file at once, with orjson."""
     blocks = _document(reader, read_head(reader, builder, block_bytes), block_bytes)
+    with _collector_paused():
+        try:
+            document = orjson.loads(quote_long_times(b"".join(blocks)))
+        except orjson.JSONDecodeError as error:
+            raise UnsoundError from error
+        events = document.pop(_EVENTS)
+        _add_later_keys(document, builder)
+        for first in range(0, len(events), _EVENTS_PER_BATCH):
+            _add_events(events[first : first + _EVENTS_PER_BATCH], builder)
+        events.clear()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """JSON has no cycles, and looking for them takes three times as long as decoding."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        document = orjson.loads(quote_long_times(b"".join(blocks)))
-    except orjson.JSONDecodeError as error:
-        raise UnsoundError from error
-    events = document.pop(_EVENTS)
-    _add_later_keys(document, builder)
-    for first in range(0, len(events), _EVENTS_PER_BATCH):
-        _add_events(events[first : first + _EVENTS_PER_BATCH], builder)
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def parse_streaming(
     reader: TraceReader, builder: ColumnBuilder, block_bytes: int = BLOCK_BYTES
 ) -> None:
     """One event at a time, with ijson, whose numbers are exact decimals."""
-    blocks = _document(reader, read_head(reader, builder, block_bytes), block_bytes)
-    events = ijson.sendable_list()
-    parser = ijson.items_coro(events, f"{_EVENTS}.item")
-    recent = bytearray()  # the text from the block in which the latest event ended
+    stream = _Stream(_document(reader, read_head(reader, builder, block_bytes), block_bytes))
+    events = []
     try:
-        for block in blocks:
-            # ijson turns half a surrogate pair into `?` and says nothing, where we must warn.
-            if _SURROGATE.search(recent[-3:] + block) or len(recent) > MAX_HEAD_BYTES:
-                raise UnsoundError
-            parser.send(block)
-            if events:
+        for event in ijson.items(stream, f"{_EVENTS}.item"):
+            del stream.recent[:-1]  # the event ended in the latest block
+            events.append(event)
+            if len(events) == _EVENTS_PER_BATCH:
                 _add_events(events, builder)
                 events.clear()
-                recent.clear()
-            recent += block
-        parser.close()
     except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
         raise UnsoundError from error
-    _add_later_keys(_keys_after_events(recent), builder)
+    _add_events(events, builder)
+    _add_later_keys(_keys_after_events(b"".join(stream.recent)), builder)
+
+
+class _Stream:
+    """Blocks as a file for ijson, which is twice as fast pulling them as having them pushed."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self.recent: list[bytes] = []
+        self._blocks = blocks
+        self._overlap = b""
+
+    def read(self, size: int) -> bytes:
+        block = next(self._blocks, b"") if size else b""
+        # ijson turns half a surrogate pair into `?` and says nothing; such files need a warning.
+        if _SURROGATE.search(text := self._overlap + block):
+            raise UnsoundError
+        self._overlap = text[-3:]
+        self.recent.append(block)
+        return block
 
 
 def _document(reader: TraceReader, head: Head, block_bytes: int) -> Iterator[bytes]:
@@ -79,7 +106,7 @@ def _document(reader: TraceReader, head: Head, block_bytes: int) -> Iterator[byt
         yield b"}"
 
 
-def _keys_after_events(recent: bytearray) -> dict[str, Any]:
+def _keys_after_events(recent: bytes) -> dict[str, Any]:
     """The events end at the first `]` after which the rest closes just one object."""
     for end in _LIST_END.finditer(recent):
         with suppress(orjson.JSONDecodeError):
