@@ -25,6 +25,9 @@ SPARSE_NUMBERS = (
 )
 SPARSE_TEXTS = ("collective", "dtype", "in_splits", "group_name", "group_ranks")
 
+# Stands between the JSON texts of an event's input dimensions and types, which can't hold it.
+SHAPES_SEPARATOR = b"\0"
+
 _TIMES_PER_CONVERSION = 8192
 
 
@@ -67,7 +70,7 @@ class Damage:
         self.first_unreadable_at = self.first_unreadable_at or offset
 
 
-class _Vocabulary(dict[Hashable, int]):
+class _Vocabulary(dict[Any, int]):
     def __missing__(self, value: Hashable) -> int:
         code = self[value] = len(self)
         return code
@@ -80,9 +83,9 @@ class ColumnBuilder:
         self.decoder = decoder
         self.metadata: dict[str, Any] = {}
         self.damage = Damage()
-        coded = ["name", "track", "shapes", "sparse", *(f"arg:{n}" for n in decoder.extra_fields)]
+        coded = ["label", "shapes", "sparse", *(f"arg:{n}" for n in decoder.extra_fields)]
         self._vocabularies = {column: _Vocabulary() for column in coded}
-        self._vocabularies["shapes"][b"", b""] = 0
+        self._vocabularies["shapes"][SHAPES_SEPARATOR] = 0
         self._arrays = {column: array("i") for column in coded}
         self._arrays |= {c: array("q") for c in ("start_ns", "dur_ns", "correlation", "bytes")}
         self._starts: list[Any] = []
@@ -107,17 +110,20 @@ class ColumnBuilder:
             )
 
     def _add_codes(self, events: list[Event], args: list[Args]) -> None:
-        names, tracks, shapes = (self._vocabularies[c] for c in ("name", "track", "shapes"))
-        self._arrays["name"].fromlist([names[event.name] for event in events])
-        self._arrays["track"].fromlist(
+        # Name and track take one code here, as each look-up costs a tenth of the whole load.
+        labels, shapes = self._vocabularies["label"], self._vocabularies["shapes"]
+        self._arrays["label"].fromlist(
             [
-                tracks[e.cat, e.pid, e.tid, a.stream, a.rank if type(a.rank) is int else None]
+                labels[
+                    e.name, e.cat, e.pid, e.tid, a.stream, a.rank if type(a.rank) is int else None
+                ]
                 for e, a in zip(events, args, strict=True)
             ]
         )
+        join = SHAPES_SEPARATOR.join
         self._arrays["shapes"].fromlist(
             [
-                0 if a.input_dims is ABSENT else shapes[bytes(a.input_dims), bytes(a.input_types)]
+                0 if a.input_dims is ABSENT else shapes[join((a.input_dims, a.input_types))]
                 for a in args
             ]
         )
@@ -152,5 +158,9 @@ class ColumnBuilder:
         for column in "correlation", "bytes":
             np.maximum(arrays[column], -1, out=arrays[column])  # as `to_integer` has it
         vocabularies: dict[str, list[Any]] = {c: list(v) for c, v in self._vocabularies.items()}
-        vocabularies["track"] = [Track(*fields) for fields in vocabularies["track"]]
+        labels, codes = vocabularies.pop("label"), arrays.pop("label")
+        names, tracks = _Vocabulary(), _Vocabulary()
+        arrays["name"] = np.array([names[label[0]] for label in labels], dtype=np.int32)[codes]
+        arrays["track"] = np.array([tracks[label[1:]] for label in labels], dtype=np.int32)[codes]
+        vocabularies |= {"name": list(names), "track": list(map(Track._make, tracks))}
         return Columns(arrays, vocabularies)

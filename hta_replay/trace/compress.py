@@ -29,6 +29,7 @@ class RankShare:
     rank: int | None
     events: int
     dropped: dict[str, int]
+    guessed: int  # events of a merged file that name no rank, and were given this one
 
 
 def compress(columns: Columns, base_time_ns: int, max_duration_ns: int) -> list[RankShare]:
@@ -39,8 +40,9 @@ def compress(columns: Columns, base_time_ns: int, max_duration_ns: int) -> list[
     on_device = (np.array(kinds, dtype=np.int8) <= LAST_DEVICE_WORK)[arrays["track"]]
     verdict = _judge(arrays["start_ns"], arrays["dur_ns"], on_device, max_duration_ns)
 
-    ranks, share_of_track = _ranks_in_file(tracks, arrays["track"])
+    ranks, share_of_track, track_is_guessed = _ranks_in_file(tracks, arrays["track"])
     share = share_of_track[arrays["track"]]
+    guessed = np.bincount(share[track_is_guessed[arrays["track"]]], minlength=len(ranks))
     counts = np.zeros((len(ranks), _KEPT + 1), dtype=np.int64)
     np.add.at(counts, (share, verdict), 1)
 
@@ -52,8 +54,8 @@ def compress(columns: Columns, base_time_ns: int, max_duration_ns: int) -> list[
         arrays[column] = arrays[column][order]
     arrays["start_ns"] += _usable_base(base_time_ns, arrays["start_ns"])
     return [
-        RankShare(rank, row[_KEPT], dict(zip(DROP_REASONS, row[:_KEPT], strict=True)))
-        for rank, row in zip(ranks, counts.tolist(), strict=True)
+        RankShare(rank, row[_KEPT], dict(zip(DROP_REASONS, row[:_KEPT], strict=True)), guesses)
+        for rank, row, guesses in zip(ranks, counts.tolist(), guessed.tolist(), strict=True)
     ]
 
 
@@ -107,11 +109,14 @@ def _usable_base(base_time_ns: int, start: Ints) -> int:
     return base_time_ns if base_time_ns + int(start.max(initial=0)) < SATURATED_NS else 0
 
 
-def _ranks_in_file(tracks: list[Track], track_codes: Ints) -> tuple[list[int | None], Ints]:
-    """A merged file names a rank on most events. Returns the ranks, and each track's place."""
+def _ranks_in_file(tracks: list[Track], track_codes: Ints) -> tuple[list[int | None], Ints, Flags]:
+    """A merged file names a rank on most events.
+
+    Returns the ranks, each track's place among them, and whether that place is a guess.
+    """
     named = np.array([t.rank is not None and 0 <= t.rank < 2**31 for t in tracks], dtype=bool)
     if 2 * np.count_nonzero(named[track_codes]) <= len(track_codes):
-        return [None], np.zeros(len(tracks), dtype=np.int8)
+        return [None], np.zeros(len(tracks), dtype=np.int8), np.zeros_like(named)
     rank_of_pid = {t.pid: t.rank or 0 for t, known in zip(tracks, named, strict=True) if known}
     lowest = min(rank_of_pid.values())
     rank_of_track = [
@@ -119,4 +124,4 @@ def _ranks_in_file(tracks: list[Track], track_codes: Ints) -> tuple[list[int | N
         for t, known in zip(tracks, named, strict=True)
     ]
     ranks, places = np.unique(np.array(rank_of_track), return_inverse=True)
-    return ranks.tolist(), places.astype(np.int32)
+    return ranks.tolist(), places.astype(np.int32), ~named & (len(ranks) > 1)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from hta_replay.arrays import Ints
 from hta_replay.trace import kinds
-from hta_replay.trace.columns import SPARSE_NUMBERS, SPARSE_TEXTS, Columns, Track
+from hta_replay.trace.columns import SHAPES_SEPARATOR, SPARSE_NUMBERS, SPARSE_TEXTS, Columns, Track
 from hta_replay.trace.kinds import KernelPatterns, Kind
 from hta_replay.trace.schema import DECODE_ERRORS
 from hta_replay.trace.values import to_integer
@@ -94,6 +94,8 @@ def _categorical(coded: _Coded, label: Callable[[Any], str | None]) -> pd.Catego
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, float):  # a trip through pandas makes thread 7 into 7.0
+        return str(value).removesuffix(".0")
     return "" if value is None else str(value)
 
 
@@ -109,7 +111,7 @@ def _stream(track: Track) -> int:
         stream = to_integer(track.stream)
     else:
         in_tid = _TRAILING_NUMBER.search(_text(track.tid))  # 7, or "stream 7"
-        stream = to_integer(in_tid[0]) if in_tid and track.tid != -1 else -1
+        stream = to_integer(in_tid[0]) if in_tid and track.tid not in (-1, "-1") else -1
     return -1 if stream == _NO_STREAM else stream
 
 
@@ -124,8 +126,8 @@ def _compact_json(value: Any) -> str | None:
     return None if value is None else msgspec.json.encode(value).decode()
 
 
-def _shape_text(field: int, shapes: tuple[bytes, bytes]) -> str | None:
-    return _compact_json(_decode(shapes[field]))
+def _shape_text(field: int, shapes: bytes) -> str | None:
+    return _compact_json(_decode(shapes.split(SHAPES_SEPARATOR)[field]))
 
 
 def _typed(coded: _Coded) -> Any:
@@ -134,9 +136,10 @@ def _typed(coded: _Coded) -> Any:
     types = {type(value) for value in values} - {type(None)}
     if types == {int}:
         numbers = [value for value in values if value is not None]
-        for dtype, least, most in ("Int64", -(2**63), 2**63), ("UInt64", 0, 2**64):
-            if least <= min(numbers) and max(numbers) < most:
-                return pd.array(values, dtype=dtype)[coded.codes]
+        if min(numbers) >= -(2**63) and max(numbers) < 2**63:
+            return pd.array(values, dtype="Int64")[coded.codes]
+        if min(numbers) >= 0 and max(numbers) < 2**64:
+            return pd.array(values, dtype="UInt64")[coded.codes]
     elif float in types and types <= {int, float}:
         return np.array(values, dtype=np.float64)[coded.codes]
     return _categorical(
@@ -158,7 +161,8 @@ def _kinds(
         labels = name.categories[present].tolist()
         refined[present] = [kinds.refine_kind(kind, label, patterns) for label in labels]
         codes[rows] = refined[name_codes]
-    return pd.Categorical.from_codes(codes, pd.Index([kind.name.lower() for kind in Kind]))
+    dtype = pd.CategoricalDtype([kind.name.lower() for kind in Kind])
+    return pd.Categorical.from_codes(codes, dtype=dtype)
 
 
 def _sparse_frame(coded: _Coded) -> pd.DataFrame:

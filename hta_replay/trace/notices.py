@@ -33,7 +33,13 @@ def file_notices(file: CleanFile, max_duration_us: float) -> Iterator[str]:
     if damage.broken_metadata:
         yield "the keys around the events are not valid JSON; those still readable were kept"
     if damage.begin_end_events:
-        yield f"left out {count_of(damage.begin_end_events, 'begin/end pair')}, which is not read"
+        pairs = count_of(damage.begin_end_events, "begin/end pair")
+        yield f'left out {pairs}, as only complete events ("ph": "X") are read'
+    if guessed := sum(share.guessed for share in file.shares):
+        yield (
+            f"holds several ranks and {count_of(guessed, 'event')} without one; each such event "
+            "was given the rank of others with its pid, or else the lowest"
+        )
     place = f" (the first at byte {damage.first_unreadable_at:,})" if damage.unreadable else ""
     reasons = {
         "negative_duration": "with a negative duration",

@@ -61,7 +61,9 @@ class Event(msgspec.Struct, gc=False):
 
 def quote_long_times(text: bytes) -> bytes:
     """Turn the times that a float64 would round into strings."""
-    return _LONG_TIME.sub(rb'\1"\2"', text)
+    pieces = _LONG_TIME.split(text)  # `sub` would run Python code for each match
+    pieces[2::3] = map(b'"%b"'.__mod__, pieces[2::3])
+    return b"".join(pieces)
 
 
 class EventDecoder:

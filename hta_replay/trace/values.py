@@ -1,5 +1,6 @@
 """JSON values as exact int64 numbers, without ever wrapping around."""
 
+import struct
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -19,8 +20,8 @@ _FLOAT_IS_EXACT_BELOW_US = 2**43
 def to_nanoseconds(microseconds: Sequence[Any]) -> Ints:
     """Numbers, or numbers as text. What is no number becomes `MISSING_NS`."""
     try:
-        values = np.fromiter(microseconds, np.float64, len(microseconds))
-    except (TypeError, ValueError, OverflowError):
+        values = np.frombuffer(struct.pack(f"{len(microseconds)}d", *microseconds))
+    except struct.error:
         values = np.array([_to_float(value) for value in microseconds])
     missing = np.isnan(values)
     values = np.clip(np.where(missing, 0, values), -_SATURATED_US, _SATURATED_US)
@@ -36,8 +37,10 @@ def to_nanoseconds(microseconds: Sequence[Any]) -> Ints:
 
 def _to_float(value: Any) -> float:
     try:
-        return float(str(value))  # text saturates where a huge integer would raise
-    except ValueError:
+        return float(value)
+    except OverflowError:
+        return np.inf if value > 0 else -np.inf
+    except (TypeError, ValueError):
         return np.nan
 
 

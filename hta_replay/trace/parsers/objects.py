@@ -21,6 +21,7 @@ from hta_replay.trace.schema import DECODE_ERRORS, quote_long_times
 
 # Stands in for the first traceEvents key, so that a second one can't replace or extend its list.
 _EVENTS = "hta-replay events"
+_OPENING = f'{{"{_EVENTS}":['.encode()
 _EVENTS_PER_BATCH = 256
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -65,18 +66,22 @@ def parse_streaming(
 ) -> None:
     """One event at a time, with ijson, whose numbers are exact decimals."""
     stream = _Stream(_document(reader, read_head(reader, builder, block_bytes), block_bytes))
-    events = []
+    events, count = [], 0
     try:
-        for event in ijson.items(stream, f"{_EVENTS}.item"):
+        for count, event in enumerate(ijson.items(stream, f"{_EVENTS}.item"), start=1):
             del stream.recent[:-1]  # the event ended in the latest block
             events.append(event)
-            if len(events) == _EVENTS_PER_BATCH:
+            if count % _EVENTS_PER_BATCH == 0:
                 _add_events(events, builder)
                 events.clear()
+        later_keys = orjson.loads(_object_after_events(b"".join(stream.recent)))
     except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
         raise UnsoundError from error
+    if not count:
+        raise UnsoundError
     _add_events(events, builder)
-    _add_later_keys(_keys_after_events(b"".join(stream.recent)), builder)
+    del later_keys[_EVENTS]
+    _add_later_keys(later_keys, builder)
 
 
 class _Stream:
@@ -99,18 +104,20 @@ class _Stream:
 
 def _document(reader: TraceReader, head: Head, block_bytes: int) -> Iterator[bytes]:
     """The rest of the file, as an object whose first key holds the events."""
-    yield f'{{"{_EVENTS}":['.encode() + head.rest
+    yield _OPENING + head.rest
     while block := reader.read(block_bytes):
         yield block
     if head.bare:
         yield b"}"
 
 
-def _keys_after_events(recent: bytes) -> dict[str, Any]:
+def _object_after_events(recent: bytes) -> bytes:
     """The events end at the first `]` after which the rest closes just one object."""
     for end in _LIST_END.finditer(recent):
-        with suppress(orjson.JSONDecodeError):
-            return dict(orjson.loads(b'{"":0' + recent[end.end() :]))
+        text = _OPENING + b"]" + recent[end.end() :]
+        with suppress(*DECODE_ERRORS):
+            msgspec.json.decode(text, type=msgspec.Raw)
+            return text
     raise UnsoundError
 
 
