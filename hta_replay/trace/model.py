@@ -1,8 +1,9 @@
 """`Trace`: the events of any number of ranks, and what is known about each rank."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,23 @@ def events_by_process(trace: Trace) -> tuple["ProcessEvents", ...]:
     return trace._views
 
 
+def events_by_run(trace: Trace) -> list[list["ProcessEvents"]]:
+    return [list(run) for _, run in groupby(trace._views, key=lambda events: events.process.run)]
+
+
+def with_times(trace: Trace, start_ns: Ints, dur_ns: Ints) -> Trace:
+    """The same events at other times, in order of process and start again."""
+    times = {"start_ns": start_ns, "dur_ns": dur_ns}
+    events = trace.events.assign(**{c: pd.Series(ns, copy=False) for c, ns in times.items()})
+    process = events["process"].to_numpy()
+    if not ((start_ns[1:] < start_ns[:-1]) & (process[1:] == process[:-1])).any():
+        return replace(trace, events=events)
+    order = np.lexsort((start_ns, process))
+    sparse_args = trace.sparse_args.set_axis(np.argsort(order)[trace.sparse_args.index])
+    events = events.take(order).reset_index(drop=True)
+    return replace(trace, events=events, sparse_args=sparse_args.sort_index())
+
+
 class ProcessEvents:
     """One process's part of the frame, as views on its arrays. Rows count from its first event."""
 
@@ -83,7 +101,7 @@ class ProcessEvents:
         return self.pid[rows].astype(np.int64) * self._thread_count + self.tid[rows]
 
     def of_kind(self, *kinds: int) -> Ints:
-        """The rows of these kinds, in order of start if the trace is a measured one."""
+        """The rows of these kinds, in order of start."""
         return np.flatnonzero(np.logical_or.reduce([self.kind == kind for kind in kinds]))
 
     def name_is(self, rows: Ints, test: Callable[[str], object]) -> Flags:

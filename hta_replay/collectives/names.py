@@ -1,0 +1,66 @@
+"""What the names in a trace say of a collective: its operation, and the size of its elements."""
+
+import math
+import re
+
+import msgspec
+
+# The first pattern found in the name, in lower case and without underscores, decides.
+_OPERATIONS = {
+    "barrier": "barrier",
+    "reducescatter": "reduce_scatter",
+    "allreduce|crossdevicereduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall|a2a|dispatch|combine": "all_to_all",
+    "sendrecv": "send_recv",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+    "send": "send",
+    "recv": "recv",
+}
+UNKNOWN = "unknown"
+
+# Scalar type names as in a kernel's `dtype`, then C++ names as in `Input type`.
+_ELEMENT_BYTES = {
+    r"byte|char|bool|float[48]_.*|(un)?signed char": 1,
+    r"half|bfloat16|short|uint16|short int": 2,
+    r"float|int|uint32|complexhalf|unsigned int": 4,
+    r"double|long|uint64|complexfloat|complex<float>|long int|long long|__int64": 8,
+    r"complexdouble|complex<double>": 16,
+}
+_MAX_BYTES = 2**50
+
+
+def operation_named(name: str) -> str:
+    # A kernel's template and function parameters name types that are not its operation.
+    own_name = re.split(r"[<(]", name.replace("(anonymous namespace)", ""), maxsplit=1)[0]
+    plain = own_name.lower().replace("_", "")
+    return next((op for pattern, op in _OPERATIONS.items() if re.search(pattern, plain)), UNKNOWN)
+
+
+def element_bytes(type_name: str) -> float:
+    """NaN for a type that is not known."""
+    plain = type_name.lower().removeprefix("c10::")
+    sizes = (size for pattern, size in _ELEMENT_BYTES.items() if re.fullmatch(pattern, plain))
+    return next(sizes, math.nan)
+
+
+def first_input_bytes(dims_json: str, types_json: str) -> float:
+    """The size of an operator's first input. NaN unless that is a tensor."""
+    try:
+        dims = msgspec.convert(msgspec.json.decode(dims_json)[0], list[int])
+        size = math.prod(dims) * element_bytes(str(msgspec.json.decode(types_json)[0]))
+    except (msgspec.DecodeError, LookupError, TypeError, OverflowError):
+        return math.nan
+    return size if 0 <= size < _MAX_BYTES else math.nan
+
+
+def bus_factor(operation: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests has it: a ring edge's share."""
+    if operation == "all_reduce":
+        return 2 * (ranks - 1) / ranks
+    if operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
+        return (ranks - 1) / ranks
+    return 1.0 if operation in ("broadcast", "reduce", "send", "recv") else math.nan

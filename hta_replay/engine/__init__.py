@@ -1,0 +1,1 @@
+"""`Plan` + `Fabric` -> `Schedule`. Knows nothing of traces."""

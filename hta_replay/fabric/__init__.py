@@ -1,0 +1,1 @@
+"""The cluster network: its links, presets of common machines, and routes."""

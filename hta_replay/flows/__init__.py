@@ -1,0 +1,1 @@
+"""Collectives as flow records: who sends how many bytes to whom."""

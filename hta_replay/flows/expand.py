@@ -1,0 +1,82 @@
+"""Expand collectives into flows: a ring, or pairwise for all-to-all and send.
+
+A ring's steps are pipelined, so each of its edges is one long flow. Only the ranks that were
+loaded send, as only their timing is known.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.arrays import Floats, Ints
+from hta_replay.collectives.match import Collectives
+from hta_replay.collectives.names import bus_factor
+
+_RINGS = ("all_reduce", "all_gather", "reduce_scatter")
+_CHAINS = ("broadcast", "reduce")
+MAX_RING_RANKS = 1 << 20
+MAX_PAIRWISE_RANKS = 1 << 10
+
+_COLUMNS = {"collective": "int64", "source": "int64", "destination": "int64", "bytes": "float64"}
+
+Pattern = tuple[
+    Ints, Floats
+]  # the ranks that one rank sends to, and each one's share of the buffer
+
+
+def expand(run: Collectives, calls: pd.DataFrame, gpus_per_host: int) -> pd.DataFrame:
+    """The flows of `calls`, some rows of `run.calls`: `collective`, `source`, `destination`, `bytes`.
+
+    A call without a size, without a known group or of another operation has none.
+    """
+    sized = calls[calls["size_bytes"] > 0]
+    pieces = [pd.DataFrame(columns=list(_COLUMNS)), *_expand_alike(run, sized, gpus_per_host)]
+    flows = pd.concat([piece.astype(_COLUMNS) for piece in pieces], ignore_index=True)
+    return flows.sort_values("collective", kind="stable", ignore_index=True)
+
+
+def _expand_alike(run: Collectives, calls: pd.DataFrame, per_host: int) -> Iterator[pd.DataFrame]:
+    """Calls of one rank, group, operation and peer share a pattern."""
+    alike = calls.groupby(["group", "operation", "rank", "peer"]).indices
+    for (group, operation, rank, peer), rows in alike.items():  # type: ignore[misc]
+        ranks = run.groups[group].ranks
+        if operation == "send" and peer >= 0:
+            destination, share = np.array([peer]), np.ones(1)
+        elif rank in ranks and 1 < len(ranks) <= MAX_RING_RANKS:
+            destination, share = _pattern(operation, rank, np.unique(ranks), per_host)
+        else:
+            continue
+        sent = (share > 0) & (destination != rank)
+        destination, share = destination[sent], share[sent]
+        yield pd.DataFrame(
+            {
+                "collective": np.repeat(calls["collective"].to_numpy()[rows], len(share)),
+                "source": rank,
+                "destination": np.tile(destination, len(rows)),
+                "bytes": np.outer(calls["size_bytes"].to_numpy()[rows], share).ravel(),
+            }
+        )
+
+
+def _pattern(operation: str, rank: int, ranks: Ints, per_host: int) -> Pattern:
+    if operation == "all_to_all" and len(ranks) <= MAX_PAIRWISE_RANKS:
+        return ranks, np.full(len(ranks), 1 / len(ranks))
+    if operation in _RINGS or (operation in _CHAINS and rank != ranks[-1]):
+        destination, share = _ring(rank, ranks, per_host)
+        return destination, share * bus_factor(operation, len(ranks))
+    return ranks[:0], np.zeros(0)
+
+
+def _ring(rank: int, ranks: Ints, per_host: int) -> Pattern:
+    """A host with `p` members runs `p` rings, and each leaves it by another member's NIC."""
+    hosts = ranks // per_host
+    local = ranks[hosts == rank // per_host]
+    place = int(np.searchsorted(local, rank))
+    neighbour = local[(place + 1) % len(local)]
+    if len(local) == len(ranks):
+        return np.array([neighbour]), np.ones(1)
+    next_host = hosts[np.searchsorted(hosts, rank // per_host, side="right") % len(hosts)]
+    remote = ranks[hosts == next_host]
+    leaving = 1 / len(local)
+    return np.array([neighbour, remote[place % len(remote)]]), np.array([1 - leaving, leaving])

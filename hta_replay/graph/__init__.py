@@ -1,0 +1,1 @@
+"""What waits for what in a trace: tasks and edges."""

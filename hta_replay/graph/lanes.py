@@ -1,0 +1,89 @@
+"""Work that the host starts and does not do itself: device streams, and Gloo's worker threads."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hta_replay.arrays import Flags, Ints
+from hta_replay.graph.model import Dependencies, EdgeKind, Places, items
+from hta_replay.trace.kinds import Kind
+from hta_replay.trace.links import call_with, device_work, last_in_group, pick
+from hta_replay.trace.model import ProcessEvents
+
+# A launch call that takes longer than this was held up, or handed over much work.
+LONG_CALL_NS = 50_000
+# Kernels on one stream overlap by a few microseconds; by more, they are not in order.
+_MOST_OVERLAP_NS = 20_000
+
+
+class Lanes(NamedTuple):
+    """The items of all lanes, in order of lane and start. Gloo's calls come last, in one lane."""
+
+    row: Ints
+    lane: Ints
+    start: Ints
+    end: Ints
+    launch: Ints  # the row of the API call, or -1
+    issued: Ints  # when the host asked for it, or the latest it can have; never falls in a lane
+    communicates: Flags
+    on_device: Flags
+
+
+def find_lanes(events: ProcessEvents) -> Lanes:
+    work, gloo = device_work(events), events.of_kind(Kind.HOST_COMMUNICATION)
+    work = work[np.lexsort((events.stream[work], events.pid[work]))]
+    new_stream = (np.diff(events.stream[work]) != 0) | (np.diff(events.pid[work]) != 0)
+    stream_lane = np.append(0, np.cumsum(new_stream))[: len(work)]
+    row = np.append(work, gloo)
+    lane = np.append(stream_lane, np.full(len(gloo), stream_lane.max(initial=-1) + 1))
+    launch = np.append(call_with(events, events.correlation[work]), np.full(len(gloo), -1))
+    asked = events.start[np.where(launch >= 0, launch, row)]
+    return Lanes(
+        row,
+        lane,
+        start=events.start[row],
+        end=events.end(row),
+        launch=launch,
+        issued=_least_from_here_on(asked, lane),
+        communicates=events.kind[row] == Kind.COMMUNICATION,
+        on_device=np.arange(len(row)) < len(work),
+    )
+
+
+def _least_from_here_on(times: Ints, lane: Ints) -> Ints:
+    distinct, place = np.unique(times, return_inverse=True)
+    lift = lane * len(distinct)  # keeps a later lane's times out of an earlier lane's minimum
+    return distinct[np.minimum.accumulate((place + lift)[::-1])[::-1] - lift]
+
+
+def lane_of_stream(events: ProcessEvents, lanes: Lanes, pid: Ints, stream: Ints) -> Ints:
+    """-1 for a stream that ran no work."""
+    heads = np.flatnonzero((np.diff(lanes.lane, prepend=-1) > 0) & lanes.on_device)
+    rows = lanes.row[heads]
+    found = last_in_group(events.pid[rows], events.stream[rows], pid, stream)
+    return np.where(pick(events.stream[rows], found) == stream, found, -1)
+
+
+def stream_order(lanes: Lanes) -> Dependencies:
+    after = np.flatnonzero((np.diff(lanes.lane, prepend=-1) == 0) & lanes.on_device)
+    before = after - 1
+    beside = lanes.end[before] - lanes.start[after] > _MOST_OVERLAP_NS
+    late = after[beside]
+    finished = last_in_group(lanes.lane, lanes.end, lanes.lane[late], lanes.start[late] - 1)
+    before[beside] = np.where(finished >= 0, finished, before[beside])
+    return Dependencies(EdgeKind.STREAM, items(before), items(after))
+
+
+def launches(events: ProcessEvents, lanes: Lanes, blocking: Flags) -> list[Dependencies]:
+    """`blocking` marks the items whose call waits for them."""
+    item = np.flatnonzero(lanes.launch >= 0)
+    call = lanes.launch[item]
+    outlasts = (events.duration[call] > LONG_CALL_NS) & (lanes.start[item] < events.end(call))
+    early = blocking[item] | outlasts
+    return [
+        Dependencies(kind, Places(events.thread(call[which]), at[which]), items(item[which]))
+        for kind, which, at in (
+            (EdgeKind.SUBMIT, early, events.start[call]),
+            (EdgeKind.LAUNCH, ~early, events.end(call)),
+        )
+    ]

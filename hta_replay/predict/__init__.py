@@ -1,0 +1,1 @@
+"""Replay a trace, as it was or with changes: graph -> `Plan` -> `Schedule` -> `Trace`."""
