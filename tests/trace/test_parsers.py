@@ -81,7 +81,11 @@ def parse(parser, text, block_bytes):
 )
 def test_parsers_are_exact_and_agree_at_any_block_size(drawn, block_bytes, style, place):
     events, times = drawn
-    keys = {"other": {"traceEvents": [{"a": [{}]}, {}]}, "note": "}]", "baseTimeNanoseconds": 5}
+    keys = {
+        "é": {"x": 1, "traceEvents": [{"a": [{}]}, {}], "y": {"traceEvents": []}},
+        "note": "}]",
+        "baseTimeNanoseconds": 5,
+    }
     document = {
         "before": keys | {"traceEvents": events},
         "after": {"traceEvents": events} | keys,

@@ -128,6 +128,23 @@ def test_an_event_beyond_repair_is_counted_and_its_neighbours_stay(tmp_path, val
     assert f"the first at byte {text.rindex('{', 0, text.index('marked'))})" in trace.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("sound", "broken"),
+    [
+        ('"X", "cat"', '"X". "cat"'),
+        ('"kernel", "name"', '"kernel" "name"'),
+        ('"ts": 20', '"ts":\f20'),
+        ('"correlation": 2', '"correlation": ' + "9" * 5000),
+    ],
+    ids=["phase", "category", "form feed", "endless number"],
+)
+def test_no_event_is_lost_or_garbled_without_being_counted(tmp_path, sound, broken):
+    first, second, third = map(json.dumps, three_kernels())
+    trace = load_by_all(write(tmp_path, f"[{first}, {second.replace(sound, broken)}, {third}]"))
+    assert trace.events["name"].tolist() == ["k0", "k2"]
+    assert (dropped(trace), trace.processes[0].repaired) == ({"unreadable": 1}, 0)
+
+
 def test_a_file_cut_anywhere_keeps_its_whole_events(tmp_path):
     events = [json.dumps(event) for event in three_kernels()]
     text = '{"distributedInfo": {"rank": 0}, "traceEvents": [' + ", ".join(events) + '], "a": 1}'
@@ -144,7 +161,7 @@ def test_rank_and_time_base_survive_a_broken_log_line(tmp_path, place):
     keys = {"WARNING": ["HERE"], "distributedInfo": {"rank": 5}, "baseTimeNanoseconds": 7}
     events = {"traceEvents": three_kernels()}
     text = json.dumps(keys | events if place == "before" else events | keys)
-    trace = load_by_all(write(tmp_path, text.replace("HERE", 'option "x" is unknown')))
+    trace = load_by_all(write(tmp_path, text.replace("HERE", 'option "{" is unknown')))
     assert trace.events["start_ns"].tolist() == [10_007, 20_007, 30_007]
     assert trace.processes[0].rank == 5
     assert "keys around the events are not valid JSON" in trace.warnings[0]

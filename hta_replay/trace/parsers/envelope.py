@@ -44,7 +44,7 @@ def read_head(reader: TraceReader, builder: ColumnBuilder, block_bytes: int) -> 
         if content and not content.startswith(b"{"):
             raise InputError(f"is not JSON: at byte {skipped} stands {content[:12]!r}. {_ADVICE}")
         for key in _EVENTS_KEY.finditer(content):
-            if _braces_opened(content[: key.start()]) <= 1:
+            if not _is_nested(content[: key.start()]):
                 _add_metadata(content[: key.end()] + b"]}", builder)
                 return Head(content[key.end() :], skipped + key.end(), bare=False)
     raise _why_no_events(text.removeprefix(codecs.BOM_UTF8))
@@ -64,6 +64,17 @@ def read_tail(tail: bytes, offset: int, head: Head, builder: ColumnBuilder) -> N
     # Damage can close the array early, and leave events outside it.
     if not sound and (outside := _INTERVAL.search(tail)):
         builder.damage.count_unreadable(len(_INTERVAL.findall(tail)), offset + outside.start())
+
+
+def _is_nested(before: bytes) -> bool:
+    """Whether a key after this text is an inner object's. In damaged text, braces prove nothing."""
+    if _braces_opened(before) <= 1:
+        return False
+    try:
+        orjson.loads(before)
+    except orjson.JSONDecodeError as error:
+        return error.pos >= len(error.doc.rstrip()) - 1
+    return False
 
 
 def _braces_opened(text: bytes) -> int:

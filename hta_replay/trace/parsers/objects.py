@@ -25,6 +25,8 @@ _OPENING = f'{{"{_EVENTS}":['.encode()
 _EVENTS_PER_BATCH = 256
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_RUNS_AS_ZEROS = bytes.maketrans(b"123456789[", b"0" * 10)
+_LONG_RUN = b"0" * 640  # the lowest limit on an integer's digits that Python can be given
 _LIST_END = re.compile(rb"\}\s*\]")
 
 
@@ -94,12 +96,21 @@ class _Stream:
 
     def read(self, size: int) -> bytes:
         block = next(self._blocks, b"") if size else b""
-        # ijson turns half a surrogate pair into `?` and says nothing; such files need a warning.
-        if _SURROGATE.search(text := self._overlap + block):
+        if _misleads_ijson(text := self._overlap + block):
             raise UnsoundError
-        self._overlap = text[-3:]
+        self._overlap = text[-len(_LONG_RUN) :]
         self.recent.append(block)
         return block
+
+
+def _misleads_ijson(text: bytes) -> bool:
+    return (
+        _SURROGATE.search(text) is not None  # it turns half a pair into `?` and says nothing
+        or b"\f" in text  # it takes these two for white space
+        or b"\v" in text
+        # It crashes on an integer too long for Python, and needs memory quadratic in the depth.
+        or _LONG_RUN in text.translate(_RUNS_AS_ZEROS)
+    )
 
 
 def _document(reader: TraceReader, head: Head, block_bytes: int) -> Iterator[bytes]:

@@ -82,13 +82,19 @@ def _decode_event(
     for end in ends:
         text = block[start:end]
         # A repair that spans two events would pass one off as part of the other's name.
-        if text.count(b'"ph"') <= 1 and (decoded := _decode(repair_event(text), builder)):
+        decoded = _decode(repair_event(text), builder) if text.count(b'"ph"') <= 1 else []
+        if decoded and all(map(_is_plausible, decoded)):
             events += decoded
             damage.first_repaired_at = damage.first_repaired_at or offset + start
             damage.repaired += 1
             return end
     _count_unreadable(block[start : ends[0]], offset + start, builder)
     return ends[0]
+
+
+def _is_plausible(event: Event) -> bool:
+    """False if a repair made other fields a part of the phase or the category."""
+    return len(str(event.ph)) == 1 and '"' not in str(event.cat)
 
 
 def _decode(text: bytes, builder: ColumnBuilder) -> list[Event]:
