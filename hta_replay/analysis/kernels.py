@@ -10,7 +10,7 @@ from hta_replay.trace.model import Trace
 def kernel_totals(trace: Trace) -> pd.DataFrame:
     """Device events by name over all ranks, longest total first.
 
-    Columns: `name`, `kind`, `count`, `total_us`, `mean_us`, and `share_pct` of the summed durations.
+    Columns: `name`, `kind`, `count`, `total_us`, `mean_us`, and `share_pct` of all the totals.
     """
     on_device = np.flatnonzero(trace.events["kind"].cat.codes <= LAST_DEVICE_WORK)
     work = trace.events[["name", "kind", "dur_ns"]].take(on_device)

@@ -28,7 +28,7 @@ class Alignment(NamedTuple):
 
 
 def align(series: Series, reference: Series, same_clock: bool) -> Alignment:
-    """The shift under which the two ranks' calls agree best. Members of a collective end together."""
+    """The shift under which the calls agree best, given that a collective's calls end together."""
     longest = min(len(series.end_ns), len(reference.end_ns))
 
     def doubt(shift: int) -> tuple[float, int]:

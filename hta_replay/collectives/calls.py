@@ -1,7 +1,6 @@
 """One rank's collective calls: communication kernels and Gloo calls, with what is known of each."""
 
 import re
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,13 @@ import pandas as pd
 
 from hta_replay.arrays import Floats, Ints
 from hta_replay.collectives.groups import Group, named_group, whole_job
-from hta_replay.collectives.names import UNKNOWN, element_bytes, first_input_bytes, operation_named
+from hta_replay.collectives.names import (
+    UNKNOWN,
+    element_bytes,
+    first_input_bytes,
+    operation_named,
+    per_distinct,
+)
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import call_with, enclosing
 from hta_replay.trace.model import ProcessEvents
@@ -47,24 +52,18 @@ def find_calls(
     calls["group"] = _groups(events, calls, args, world_size, groups)
     group_size = np.array([group.size for group in groups], dtype=np.int64)[calls["group"]]
     shapes = frame[["input_dims", "input_types"]].iloc[events.rows.start + np.maximum(label, 0)]
-    from_shapes = np.where(label >= 0, _each(first_input_bytes, *_texts(shapes)), np.nan)
+    from_shapes = np.where(label >= 0, per_distinct(first_input_bytes, *_texts(shapes)), np.nan)
     calls["size_bytes"] = _sizes(calls["operation"], group_size, args, from_shapes)
     calls["peer"] = _peers(events, calls, label, args, list(groups))
     issued = np.where(launch >= 0, events.start[launch], _issue_without_launch(calls))
     return calls.take(np.lexsort((calls["start_ns"], issued)))
 
 
-def _each(function: Callable[..., Any], *columns: Any) -> Any:
-    """`function` of each row's values, called once for each distinct combination."""
-    codes, distinct = pd.MultiIndex.from_arrays(columns).factorize()
-    return np.array([function(*values) for values in distinct])[codes]
-
-
 def _texts(columns: pd.DataFrame) -> list[pd.Series]:
     return [columns[name].astype(object).fillna("") for name in columns]
 
 
-def _names(events: ProcessEvents, rows: Ints) -> Hashable:
+def _names(events: ProcessEvents, rows: Ints) -> pd.Index:
     return events.names[events.name[rows]].where(rows >= 0, "")
 
 
@@ -80,7 +79,7 @@ def _operations(events: ProcessEvents, rows: Ints, label: Ints, args: pd.DataFra
         return next((op for op in map(operation_named, names) if op != UNKNOWN), UNKNOWN)
 
     stated = _texts(args[["collective"]])
-    return _each(first_known, *stated, _names(events, label), _names(events, rows))
+    return per_distinct(first_known, *stated, _names(events, label), _names(events, rows))
 
 
 def _groups(
@@ -98,7 +97,7 @@ def _groups(
         return groups.setdefault(group, len(groups))
 
     named = _texts(args[["group_name", "group_ranks"]])
-    group = pd.Series(_each(number, calls["kind"], *named, args["group_size"].fillna(-1)))
+    group = pd.Series(per_distinct(number, calls["kind"], *named, args["group_size"].fillna(-1)))
     # Kernels launched before the recording have no arguments; a stream serves one group.
     stream = events.stream[calls["row"].to_numpy()]
     by_stream = group.where(calls["launched"]).groupby(stream)
@@ -113,7 +112,7 @@ def _sizes(
     elements_in, elements_out = (args[c].to_numpy(float) for c in ("in_elements", "out_elements"))
     gathers = operation.isin(["all_gather", "gather"]).to_numpy()
     elements = np.where(gathers, np.fmax(elements_out, elements_in), elements_in)
-    stated = np.where(elements >= 0, elements, np.nan) * _each(
+    stated = np.where(elements >= 0, elements, np.nan) * per_distinct(
         element_bytes, *_texts(args[["dtype"]])
     )
     # Shapes are those of the input, which in a gather is one rank's share.
@@ -134,7 +133,7 @@ def _peers(
 
     stated = args[["src_rank", "dst_rank"]].fillna(-1)
     columns = stated["src_rank"], stated["dst_rank"], _names(events, label), calls["group"]
-    return np.asarray(_each(peer, calls["operation"], *columns))
+    return np.asarray(per_distinct(peer, calls["operation"], *columns))
 
 
 def _issue_without_launch(calls: pd.DataFrame) -> Ints:

@@ -2,8 +2,12 @@
 
 import math
 import re
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
+import numpy as np
+import pandas as pd
 
 # The first pattern found in the name, in lower case and without underscores, decides.
 _OPERATIONS = {
@@ -33,6 +37,12 @@ _ELEMENT_BYTES = {
 _MAX_BYTES = 2**50
 
 
+def per_distinct(function: Callable[..., Any], *columns: Any) -> Any:
+    """`function` of each row's values, called once for each distinct combination."""
+    codes, distinct = pd.MultiIndex.from_arrays(columns).factorize()
+    return np.array([function(*values) for values in distinct])[codes]
+
+
 def operation_named(name: str) -> str:
     # A kernel's template and function parameters name types that are not its operation.
     own_name = re.split(r"[<(]", name.replace("(anonymous namespace)", ""), maxsplit=1)[0]
@@ -59,6 +69,8 @@ def first_input_bytes(dims_json: str, types_json: str) -> float:
 
 def bus_factor(operation: str, ranks: int) -> float:
     """Bus bandwidth over algorithm bandwidth, as nccl-tests has it: a ring edge's share."""
+    if ranks < 2:
+        return math.nan
     if operation == "all_reduce":
         return 2 * (ranks - 1) / ranks
     if operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):

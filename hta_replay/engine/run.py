@@ -1,4 +1,4 @@
-"""The event loop. Fixed tasks are settled as soon as all that they wait for is; flows take turns."""
+"""The event loop. A fixed task is settled once its predecessors are; only flows need a clock."""
 
 from heapq import heappop, heappush
 from typing import NamedTuple

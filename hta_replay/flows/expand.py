@@ -5,6 +5,7 @@ loaded send, as only their timing is known.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,7 @@ Pattern = tuple[
 
 
 def expand(run: Collectives, calls: pd.DataFrame, gpus_per_host: int) -> pd.DataFrame:
-    """The flows of `calls`, some rows of `run.calls`: `collective`, `source`, `destination`, `bytes`.
+    """The flows of some of `run.calls`: `collective`, `source`, `destination` and `bytes`.
 
     A call without a size, without a known group or of another operation has none.
     """
@@ -38,8 +39,8 @@ def expand(run: Collectives, calls: pd.DataFrame, gpus_per_host: int) -> pd.Data
 
 def _expand_alike(run: Collectives, calls: pd.DataFrame, per_host: int) -> Iterator[pd.DataFrame]:
     """Calls of one rank, group, operation and peer share a pattern."""
-    alike = calls.groupby(["group", "operation", "rank", "peer"]).indices
-    for (group, operation, rank, peer), rows in alike.items():  # type: ignore[misc]
+    alike: dict[Any, Any] = calls.groupby(["group", "operation", "rank", "peer"]).indices
+    for (group, operation, rank, peer), rows in alike.items():
         ranks = run.groups[group].ranks
         if operation == "send" and peer >= 0:
             destination, share = np.array([peer]), np.ones(1)

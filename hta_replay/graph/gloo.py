@@ -1,4 +1,4 @@
-"""Gloo's calls: the main thread queues them for a pool of workers, and later waits without a trace."""
+"""Gloo's calls: the main thread queues them for a pool of workers. Its wait leaves no event."""
 
 import re
 

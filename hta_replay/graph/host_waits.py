@@ -20,6 +20,7 @@ _MAY_SYNC = re.compile(r"Free|Malloc|HostAlloc")
 _TO_PAGEABLE = re.compile(r"DtoH \(Device -> (?!Pinned)")
 
 _CLOCK_ERROR_NS = 50_000
+_MOST_WORK_AFTER_SYNC_NS = 500_000  # allocations are slow on their own too
 _MOST_LANES_SEARCHED = 64
 # The driver holds a launch back when about a thousand are pending.
 _FULL_QUEUE = 500
@@ -70,7 +71,8 @@ def _for_whole_device(events: ProcessEvents, lanes: Lanes) -> list[Waits]:
     others = events.named(_MAY_SYNC.search, Kind.API_CALL)
     others = others[events.duration[others] > LONG_CALL_NS]
     for done, drained in _done_on_each_lane(events, lanes, others):
-        blocked = drained & (lanes.end[done] > events.start[others])
+        since = np.maximum(events.start[others], events.end(others) - _MOST_WORK_AFTER_SYNC_NS)
+        blocked = drained & (lanes.end[done] > since)
         waits.append((others, np.where(blocked, done, -1)))
     return waits
 

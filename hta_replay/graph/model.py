@@ -28,6 +28,7 @@ class EdgeKind(IntEnum):
 
 
 ITEM = -1
+ALWAYS_NS = -(2**62)  # since when a thread has waited before its first work
 
 
 class Places(NamedTuple):

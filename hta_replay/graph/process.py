@@ -9,7 +9,7 @@ from hta_replay.arrays import Ints
 from hta_replay.graph.gloo import gloo_dependencies
 from hta_replay.graph.host_waits import blocking_copies, host_waits
 from hta_replay.graph.lanes import Lanes, find_lanes, launches, stream_order
-from hta_replay.graph.model import ITEM, Dependencies, EdgeKind, Places, ProcessTasks
+from hta_replay.graph.model import ALWAYS_NS, ITEM, Dependencies, EdgeKind, Places, ProcessTasks
 from hta_replay.graph.stream_waits import stream_waits
 from hta_replay.graph.threads import (
     Threads,
@@ -89,7 +89,8 @@ def _cuts(events: ProcessEvents, threads: Threads, dependencies: Sequence[Depend
     for each in dependencies:
         if each.since_ns is not None:
             # A wait of no length still gets a cut before it, or the work there would pass for it.
-            places.append(Places(each.after.thread, np.minimum(each.since_ns, each.after.at - 1)))
+            since = np.minimum(each.since_ns, each.after.at - 1)
+            places.append(Places(each.after.thread[since > ALWAYS_NS], since[since > ALWAYS_NS]))
     start, end = activity(events, threads.main)
     places.append(on(threads.main, np.append(start[:1], end[-1:])))
     thread, at = _joined(places)

@@ -25,7 +25,8 @@ _OPTIMIZER = re.compile(r"Optimizer\.step")
 
 _STAMP_ERROR_NS = 2_000
 _LATE_NS = 2_000
-_MOST_WAKE_UP_NS = 50_000
+_USUAL_WAKE_UP_NS = 50_000
+_LATENESS_PER_WAKE_UP = 20
 _CAUSES_TO_TRY = 4
 _MOST_WAITS_AHEAD = 8
 
@@ -157,11 +158,13 @@ def _for_late_starts(events: ProcessEvents, lanes: Lanes, known: Sequence[Depend
     by_end = np.flatnonzero(lanes.on_device)
     by_end = by_end[np.argsort(lanes.end[by_end], kind="stable")]
     latest = np.searchsorted(lanes.end[by_end], lanes.start[late], side="right") - 1
+    # A kernel that is free to start may still have to wait for room on the device.
+    wake_up = np.maximum(_USUAL_WAKE_UP_NS, (lanes.start - ready)[late] // _LATENESS_PER_WAKE_UP)
     cause = np.full(len(late), -1)
     for back in range(_CAUSES_TO_TRY):
         other = pick(by_end, latest - back)
         fits = (
-            (lanes.end[other] > np.maximum(ready[late], lanes.start[late] - _MOST_WAKE_UP_NS))
+            (lanes.end[other] > np.maximum(ready[late], lanes.start[late] - wake_up))
             & (lanes.start[other] < lanes.start[late])
             & ((lanes.issued[other] <= lanes.issued[late]) | ~launched[other])
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from hta_replay.arrays import Ints
 from hta_replay.graph.lanes import Lanes
-from hta_replay.graph.model import Dependencies, EdgeKind, Places
+from hta_replay.graph.model import ALWAYS_NS, Dependencies, EdgeKind, Places
 from hta_replay.trace.intervals import merge
 from hta_replay.trace.kinds import LAST_ON_DEVICE, Kind
 from hta_replay.trace.links import pick, step_marks
@@ -73,7 +73,7 @@ def autograd_hand_overs(events: ProcessEvents, threads: Threads) -> list[Depende
         head, tail = np.flatnonzero(inside)[head], np.flatnonzero(inside)[head + count - 1]
         np.minimum.at(first, pauses, start[head])
         np.maximum.at(last, pauses, end[tail])
-        idle_since = np.where(head > 0, end[head - 1], start[head])
+        idle_since = np.where(head > 0, end[head - 1], ALWAYS_NS)
         bursts.append((thread, pauses, idle_since, start[head], end[tail]))
     found = []
     for thread, pauses, idle_since, start, end in bursts:
@@ -92,7 +92,7 @@ def paced_by_main(
     found = []
     for thread in np.append(threads.side, threads.autograd).tolist():
         start, end = activity(events, thread)
-        idle_since = np.append(-(2**62), end[:-1])
+        idle_since = np.append(ALWAYS_NS, end[:-1])
         latest = np.searchsorted(moments, start) - 1
         handed_over = np.concatenate(
             [d.after.at[d.after.thread == thread] for d in known if d.kind == EdgeKind.HAND_OVER]
@@ -100,7 +100,7 @@ def paced_by_main(
         )
         woken = (latest >= 0) & (pick(moments, latest) > idle_since)
         woken &= (start - idle_since > _IDLE_NS) & ~np.isin(start, handed_over)
-        since = np.where(idle_since == -(2**62), start, idle_since)[woken]
         cause = on(threads.main, moments[latest[woken]])
-        found.append(Dependencies(EdgeKind.HAND_OVER, cause, on(thread, start[woken]), since))
+        wakes = on(thread, start[woken])
+        found.append(Dependencies(EdgeKind.HAND_OVER, cause, wakes, idle_since[woken]))
     return found

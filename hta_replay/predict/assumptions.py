@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hta_replay.collectives.match import Collectives
 from hta_replay.fabric.presets import ETHERNET
@@ -17,8 +18,8 @@ from hta_replay.trace.notices import count_of
 def about_durations(trace: Trace, what_if: WhatIf) -> Iterator[str]:
     for scaling in what_if.scalings:
         kinds = np.concatenate([e.kind[scaling.rows(e)] for e in events_by_process(trace)])
-        operators = np.count_nonzero(kinds == Kind.OPERATOR)
-        gloo = np.count_nonzero(kinds == Kind.HOST_COMMUNICATION)
+        operators = _count(kinds == Kind.OPERATOR)
+        gloo = _count(kinds == Kind.HOST_COMMUNICATION)
         counts = {
             "kernel": len(kinds) - operators - gloo,
             "host operator": operators,
@@ -30,8 +31,14 @@ def about_durations(trace: Trace, what_if: WhatIf) -> Iterator[str]:
     yield f"{others} and host work take their measured time, whatever runs beside them."
 
 
-def about_graph(graph: Graph) -> Iterator[str]:
-    if inferred := np.count_nonzero(graph.kind == EdgeKind.INFERRED_WAIT):
+def about_run(run: Collectives, graph: Graph, traffic: Traffic, what_if: WhatIf) -> Iterator[str]:
+    yield from _about_collectives(run, traffic)
+    yield from _about_bandwidth(run, traffic, what_if)
+    yield from _about_graph(graph)
+
+
+def _about_graph(graph: Graph) -> Iterator[str]:
+    if inferred := _count(graph.kind == EdgeKind.INFERRED_WAIT):
         yield (
             f"{count_of(inferred, 'wait')} between streams: inferred from the order of calls and "
             "from timing (enable_cuda_sync_events=True in the profiler records them)."
@@ -40,12 +47,12 @@ def about_graph(graph: Graph) -> Iterator[str]:
         yield f"{count_of(graph.dropped_edges, 'inferred wait')}: dropped for closing a cycle."
     if len(graph.unexplained_ns):
         yield (
-            f"{count_of(len(graph.unexplained_ns), 'delay')} of {graph.unexplained_ns.sum() / 1e6:,.1f} ms "
-            "in all: no cause was found in the trace, so the length is kept."
+            f"{count_of(len(graph.unexplained_ns), 'delay')} with no cause in the trace, "
+            f"{graph.unexplained_ns.sum() / 1e6:,.1f} ms in all: the length is kept."
         )
 
 
-def about_collectives(run: Collectives, traffic: Traffic) -> Iterator[str]:
+def _about_collectives(run: Collectives, traffic: Traffic) -> Iterator[str]:
     if run.table.empty:
         return
     if len(run.processes) < run.world_size:
@@ -80,7 +87,7 @@ def _about_fabric(traffic: Traffic) -> str:
     )
 
 
-def about_bandwidth(run: Collectives, traffic: Traffic, what_if: WhatIf) -> Iterator[str]:
+def _about_bandwidth(run: Collectives, traffic: Traffic, what_if: WhatIf) -> Iterator[str]:
     if what_if.bandwidth == 1 or run.table.empty:
         return
     yield (
@@ -88,15 +95,19 @@ def about_bandwidth(run: Collectives, traffic: Traffic, what_if: WhatIf) -> Iter
         "full, which makes the effect an upper bound."
     )
     size = run.table["size_bytes"]
-    if small := np.count_nonzero(size < LATENCY_BOUND_BYTES):
+    if small := _count(size < LATENCY_BOUND_BYTES):
         yield (
             f"{count_of(small, 'collective')} under {LATENCY_BOUND_BYTES >> 10} KiB: "
             "bound by latency, so the time is kept."
         )
-    if unsized := np.count_nonzero(size.isna() & traffic.follows_bandwidth):
+    if unsized := _count(size.isna() & traffic.follows_bandwidth):
         yield (
             f"{count_of(unsized, 'collective')} without a size: taken to be bound by bandwidth "
             "(record_shapes=True in the profiler records sizes, except inside CUDA graphs)."
         )
-    if fused := np.count_nonzero(run.table["kind"] == Kind.FUSED):
+    if fused := _count(run.table["kind"] == Kind.FUSED):
         yield f"{count_of(fused, 'collective')} fused with compute: the time is kept."
+
+
+def _count(which: ArrayLike) -> int:
+    return int(np.count_nonzero(which))

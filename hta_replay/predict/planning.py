@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from hta_replay.arrays import Floats, Ints
 from hta_replay.collectives.match import Collectives
@@ -27,21 +26,25 @@ def build_plan(
     """The graph's tasks keep their numbers, and the flows follow them."""
     factor = _factors_by_name(run, graph, what_if)
     collective = run.calls["collective"].to_numpy()
-    by_name = pd.Series(factor[graph.call_end_task]).groupby(collective).max().to_numpy()
+    by_name = np.zeros(len(run.table))
+    np.maximum.at(by_name, collective, factor[graph.call_end_task])
     by_bandwidth = np.where(traffic.follows_bandwidth, 1 / what_if.bandwidth, 1)
     factor[graph.transfer_task] = by_name * by_bandwidth
     factor[graph.call_end_task] *= by_bandwidth[collective]
 
-    duration = graph.duration_ns * factor
+    duration: Floats = np.multiply(factor, graph.duration_ns, dtype=np.float64)
     for work in threads:
         scaled = np.diff(work.work_ns[work.cut_knot], prepend=0)
         duration[work.cut_task] = np.where(graph.duration_ns[work.cut_task] > 0, scaled, 0)
-    if not duration.sum() < _MOST_TOTAL_NS:
+    slowest_link = traffic.fabric.bytes_per_ns.min() * what_if.bandwidth
+    most_bytes = traffic.flows["bytes"].sum() * by_name.max(initial=1)
+    if not (duration.sum() < _MOST_TOTAL_NS and most_bytes <= slowest_link * _MOST_TOTAL_NS):
         raise InputError("With these factors the job would last for decades. Use milder ones.")
 
     # Kernels that overlap on a stream do so by a share of the first one.
     overlaps = (graph.kind == EdgeKind.STREAM) & (graph.delay_ns < 0)
-    delay = graph.delay_ns * np.where(overlaps, np.minimum(factor[graph.before], 1), 1)
+    delay = np.where(overlaps, np.minimum(factor[graph.before], 1), 1.0)
+    delay *= graph.delay_ns
 
     owner = traffic.flows["collective"].to_numpy()
     flows = _flows(traffic, duration[graph.transfer_task][owner], by_name[owner], what_if, graph)

@@ -10,12 +10,12 @@ from hta_replay.collectives.match import Collectives, match_collectives, matchin
 from hta_replay.engine.run import run_plan
 from hta_replay.errors import TraceWarning
 from hta_replay.graph.build import build_graph
-from hta_replay.predict import assumptions
-from hta_replay.predict.cautions import cautions
+from hta_replay.graph.model import Graph
+from hta_replay.predict import assumptions, cautions
 from hta_replay.predict.host_time import scaled_threads
 from hta_replay.predict.planning import build_plan
 from hta_replay.predict.timeline import move_events
-from hta_replay.predict.traffic import place_traffic
+from hta_replay.predict.traffic import Traffic, place_traffic
 from hta_replay.predict.what_if import WhatIf, read_what_if
 from hta_replay.trace.model import Trace, with_times
 
@@ -47,22 +47,25 @@ def replay(
 def replay_runs(trace: Trace, runs: Sequence[Collectives], what_if: WhatIf) -> Replayed:
     start, duration = (trace.events[c].to_numpy(copy=True) for c in ("start_ns", "dur_ns"))
     stated = [*trace.assumptions, *assumptions.about_durations(trace, what_if)]
+    notices = [*trace.warnings, *matching_notices(runs)]
     flows = 0
     for number, run in enumerate(runs):
-        run_flows, about_run = _replay_run(run, what_if, start, duration)
-        flows += run_flows
-        stated += [f"Run {number}: {text}" if len(runs) > 1 else text for text in about_run]
+        graph, traffic = build_graph(run), place_traffic(run)
+        _replay_run(run, graph, traffic, what_if, start, duration)
+        flows += len(traffic.flows)
+        label = f"Run {number}: " if len(runs) > 1 else ""
+        stated += [label + text for text in assumptions.about_run(run, graph, traffic, what_if)]
+        notices += [label + text for text in cautions.about_unexplained(graph, what_if)]
     predicted = with_times(trace, start, duration)
-    notices = [*matching_notices(runs), *cautions(trace, predicted, runs, what_if)]
-    notices = list(dict.fromkeys([*trace.warnings, *notices]))
-    return Replayed(replace(predicted, warnings=tuple(notices), assumptions=tuple(stated)), flows)
+    notices += cautions.about_question(trace, predicted, runs, what_if)
+    once = tuple(dict.fromkeys(notices))
+    return Replayed(replace(predicted, warnings=once, assumptions=tuple(stated)), flows)
 
 
 def _replay_run(
-    run: Collectives, what_if: WhatIf, start: Ints, duration: Ints
-) -> tuple[int, list[str]]:
-    """Write the run's new times into the whole trace's columns. Returns flows and assumptions."""
-    graph, traffic = build_graph(run), place_traffic(run)
+    run: Collectives, graph: Graph, traffic: Traffic, what_if: WhatIf, start: Ints, duration: Ints
+) -> None:
+    """Write the run's new times into the whole trace's `start` and `duration`."""
     processes = list(zip(run.processes, graph.processes, strict=True))
     threads = [scaled_threads(events, tasks, what_if) for events, tasks in processes]
     plan = build_plan(run, graph, traffic, [work for own in threads for work in own], what_if)
@@ -74,8 +77,3 @@ def _replay_run(
     for (events, tasks), own in zip(processes, threads, strict=True):
         new_times = start[events.rows], duration[events.rows]
         move_events(events, tasks, own, (start_shift, end_shift), *new_times)
-    return len(traffic.flows), [
-        *assumptions.about_collectives(run, traffic),
-        *assumptions.about_bandwidth(run, traffic, what_if),
-        *assumptions.about_graph(graph),
-    ]

@@ -51,7 +51,7 @@ def place_traffic(run: Collectives) -> Traffic:
     peak *= _HEADROOM
     raised = int(np.count_nonzero(peak > fabric.bytes_per_ns))
     capacity = np.maximum(peak, fabric.bytes_per_ns)
-    if on_gloo and len(flows):
+    if on_gloo and (size[collective] >= LATENCY_BOUND_BYTES).any():
         # Nothing names this network's speed, so the links are taken to have been full at the peak.
         capacity, raised = np.where(peak > 0, peak, capacity), 0
     alone = np.array([group.size == 1 for group in run.groups], dtype=bool)[run.table["group"]]

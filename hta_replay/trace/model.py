@@ -123,4 +123,4 @@ class ProcessEvents:
 
 
 def _codes(column: pd.Series) -> Ints:
-    return np.asarray(column.array.codes)  # type: ignore[attr-defined]
+    return np.asarray(column.array.codes)

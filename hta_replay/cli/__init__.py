@@ -1,0 +1,52 @@
+"""The `hta-replay` command. Heavy imports wait until a command runs, so that `--help` is quick."""
+
+import gc
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from hta_replay.cli.analyze import analyze
+from hta_replay.cli.output import print_error
+from hta_replay.cli.replay import replay
+from hta_replay.errors import InputError, TraceWarning
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(analyze)
+app.command()(replay)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hta-replay {version('hta-replay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Where a GPU job's time went, and what a change would save, from PyTorch profiler traces."""
+
+
+def main(args: list[str] | None = None) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads only burn CPU time here
+    gc.set_threshold(100_000)  # importing pandas and numba makes many objects and no garbage
+    try:
+        with warnings.catch_warnings(action="ignore", category=TraceWarning):  # printed as results
+            app(args, prog_name="hta-replay")
+    except InputError as error:
+        print_error(str(error))
+        sys.exit(1)

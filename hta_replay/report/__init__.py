@@ -1,0 +1,1 @@
+"""Results for people and for programs: JSON-ready summaries and terminal tables."""

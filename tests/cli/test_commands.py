@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import hta_replay as hr
+from hta_replay.cli import main
+from tests.builders import kernel, write_trace
+
+SAMPLES = Path(__file__).parents[2] / "sample_traces"
+SYNTHETIC = SAMPLES / "synthetic_ddp"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run_command(*args):
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        return stop.value.code, *capsys.readouterr()
+
+    return run_command
+
+
+def test_analyze_json_is_the_python_result_and_has_the_promised_keys(run):
+    status, out, err = run("analyze", SYNTHETIC, "--json")
+    summary = json.loads(out)
+    assert (status, err) == (0, "")
+    assert summary == hr.analyze(hr.load(SYNTHETIC))
+    assert summary.keys() >= {"schema", "gpu_hours", "warnings", "ranks", "replay", "findings"}
+    assert summary["replay"].keys() >= {"measured_us", "predicted_us", "error_pct", "flows"}
+    times = "span busy idle compute comm exposed_comm memory".split()  # noqa: SIM905
+    others = {"rank", "file", "events", "device_events", "dropped", "overlap_pct", "steps"}
+    assert summary["ranks"][0].keys() >= {f"{time}_us" for time in times} | others
+
+
+@pytest.mark.parametrize("sample", ["synthetic_ddp", "gloo_ddp"])
+def test_analyze_fits_one_screen(run, sample):
+    status, out, _ = run("analyze", SAMPLES / sample)
+    assert status == 0
+    assert len(out.splitlines()) <= 30
+    assert all(word in out for word in ("none dropped", "GPU hours", "exposed comm", "all_reduce"))
+    assert ("no device events" in out) == (sample == "gloo_ddp")
+
+
+def test_replay_applies_both_changes(run):
+    _, out, _ = run("replay", SYNTHETIC, "--json", "--bandwidth", "2x", "--scale", "nvjet=0.5")
+    summary = json.loads(out)
+    expected = hr.replay(hr.load(SYNTHETIC), bandwidth=2, scale={"nvjet": 0.5})
+    assert summary["predicted_step_us"] == hr.iteration_times(expected)["duration_us"].median()
+    assert summary["predicted_step_us"] < 0.8 * summary["measured_step_us"]
+    assert summary["assumptions"] == list(expected.assumptions)
+    assert summary["world_size"] == len(summary["ranks"]) == 4
+
+
+def test_without_steps_replay_compares_spans(run, tmp_path):
+    path = write_trace(tmp_path / "t.json", [kernel("gemm", 100, 50)])
+    assert (
+        json.loads(run("replay", path, "--scale", "gemm=2", "--json")[1])["predicted_step_us"]
+        == 100
+    )
+    assert "+100.0%" in run("replay", path, "--scale", "gemm=2")[1]
+
+
+def test_loader_options_and_warnings_reach_the_user(run, tmp_path):
+    path = write_trace(tmp_path / "t.json", [kernel("mine", 100, 50), kernel("long", 200, 999)])
+    options = "--max-duration-us", 100, "--kernel-kind", "mine=communication", "--parser", "ijson"
+    status, out, err = run("analyze", path, "--json", "--no-replay", *options)
+    (rank,) = json.loads(out)["ranks"]
+    assert (status, rank["comm_us"], rank["dropped"]["over_max_duration"]) == (0, 50, 1)
+    assert err == f"warning: {path}: dropped 1 event lasting over 100 us.\n"
+
+
+def test_text_from_a_trace_stays_text(run, tmp_path):
+    events = [kernel("[bold]:smile:\x1b[2J\n[/x]", 100, 50), kernel("bad", 100, -1)]
+    _, out, err = run("analyze", write_trace(tmp_path / "\x1b]0;.json", events))
+    assert r"[bold]:smile:\x1b[2J\n[/x]" in out
+    assert "\x1b" not in out + err
+
+
+@pytest.mark.parametrize("content", [None, "", "not json", '{"other": 1}'])
+def test_bad_input_gets_one_message_and_status_1(run, tmp_path, content):
+    path = tmp_path / "t.json"
+    if content is not None:
+        path.write_text(content)
+    status, out, err = run("analyze", path)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith(f"error: {path}: ")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--bandwidth=0",
+        "--bandwidth=fast",
+        "--scale=gemm",
+        "--scale=(=2",
+        "--scale=gemm=-1",
+        "--parser=yaml",
+        "--kernel-kind=gemm=other",
+        "--max-duration-us=nan",
+    ],
+)
+def test_wrong_usage_gets_status_2(run, option):
+    status, out, err = run("replay", SYNTHETIC, option)
+    assert (status, out) == (2, "")
+    assert option.split("=")[0] in err
+
+
+@pytest.mark.parametrize(
+    ("args", "unneeded"),
+    [(["--help"], "numpy"), (["analyze", SYNTHETIC, "--no-replay"], "llvmlite")],
+)
+def test_a_command_imports_only_what_it_needs(args, unneeded):
+    command = [sys.executable, "-X", "importtime", "-m", "hta_replay", *args]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "typer" in imported
+    assert unneeded not in imported

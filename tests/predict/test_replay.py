@@ -1,0 +1,156 @@
+import pytest
+
+import hta_replay as hr
+from sample_traces.generator import DdpJob, Job
+from tests.builders import annotation, call, kernel, launch, load_ranks, operator, step
+
+
+def span_us(trace):
+    return hr.breakdown(trace)["span_us"].max()
+
+
+def timed(trace, name):
+    """Start, from the trace's first event, and duration of the one event with this name."""
+    (row,) = trace.events[trace.events["name"] == name].itertuples()
+    return (row.start_ns - trace.events["start_ns"].min()) / 1000, row.dur_ns / 1000
+
+
+def generated(job, folder):
+    job.write(folder)
+    return hr.load(folder)
+
+
+def test_nested_operators_are_scaled_once_and_keep_their_nesting(tmp_path):
+    events = [
+        operator("aten::linear", 1000, 100),
+        operator("aten::addmm", 1020, 60),
+        operator("other", 1100, 50),
+    ]
+    predicted = hr.replay(load_ranks(tmp_path, events), scale={"aten::": 0.5})
+    assert timed(predicted, "aten::linear") == (0, 50)
+    assert timed(predicted, "aten::addmm") == (10, 30)
+    assert timed(predicted, "other") == (50, 50)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "operator_us", "kernel_us"),
+    [("mm", 20, 80), ("op:mm", 20, 40), ("kernel:mm", 10, 80)],
+)
+def test_a_prefix_picks_kernels_or_operators(tmp_path, pattern, operator_us, kernel_us):
+    events = [
+        operator("aten::mm", 100, 10),
+        launch(102, 4, 1),
+        kernel("gemm", 110, 40, correlation=1),
+    ]
+    predicted = hr.replay(load_ranks(tmp_path, events), scale={pattern: 2})
+    assert (timed(predicted, "aten::mm")[1], timed(predicted, "gemm")[1]) == (
+        operator_us,
+        kernel_us,
+    )
+
+
+def test_an_annotation_on_the_device_follows_its_kernels(tmp_path):
+    events = [kernel("a", 100, 40), kernel("b", 141, 40)]
+    events.append(kernel("layer", 100, 81, cat="gpu_user_annotation"))
+    assert timed(hr.replay(load_ranks(tmp_path, events), scale={"a|b": 0.5}), "layer") == (0, 41)
+
+
+def test_a_factor_of_zero_removes_the_transfer(tmp_path):
+    trace = generated(DdpJob(), tmp_path)
+    assert hr.breakdown(hr.replay(trace, scale={"nccl": 0}))["comm_us"].max() < 1
+
+
+def test_a_latency_bound_collective_does_not_follow_the_bandwidth(tmp_path):
+    job = Job(ranks=2, latency_us=20)
+    for host in job.threads:
+        job.world.call(host, "all_reduce", 8)
+    trace = generated(job, tmp_path)
+    assert span_us(hr.replay(trace, bandwidth=0.1)) == span_us(trace)
+
+
+def test_collectives_that_come_to_overlap_share_their_link(tmp_path):
+    job = Job(ranks=2, bus_gb_per_s=450)  # the whole of an H100's NVLink
+    other = job.group("other", [0, 1])
+    for host in job.threads:
+        job.world.call(host, "all_reduce", 450_000_000)  # 1 ms
+        host.run("aten::mm", "gemm", us=2000)
+        other.call(host, "all_reduce", 450_000_000)
+    predicted = hr.replay(generated(job, tmp_path), scale={"gemm": 0})
+    assert span_us(predicted) == pytest.approx(2000, abs=10)
+
+
+def test_the_measured_trace_is_left_as_it_was(tmp_path):
+    trace = generated(DdpJob(), tmp_path)
+    before = trace.events.copy(deep=True)
+    hr.replay(trace, bandwidth=0.1, scale={"aten": 3})
+    assert trace.events.equals(before)
+    assert trace.assumptions == ()
+
+
+def test_runs_in_one_folder_are_replayed_apart(tmp_path):
+    jobs = DdpJob(bus_gb_per_s=10), DdpJob(bus_gb_per_s=200)
+    alone = [
+        hr.replay(generated(job, tmp_path / str(i)), bandwidth=2) for i, job in enumerate(jobs)
+    ]
+    together = hr.breakdown(hr.replay(hr.load(tmp_path), bandwidth=2))
+    assert sorted(together.groupby("run")["span_us"].max()) == sorted(map(span_us, alone))
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [kernel("alone", 100, 0)],
+        [annotation("alone", 100, 5)],
+        [step(1, 100, 50), call("cudaDeviceSynchronize", 110, 0, 1)],
+        [kernel("ncclKernel", 100, 0), kernel("ncclKernel", 100, 0, stream=8)],
+        [annotation("gloo:barrier", 100, 5)],
+        [kernel("layer", 100, 5, cat="gpu_user_annotation")],
+    ],
+)
+def test_the_barest_traces_replay(tmp_path, events):
+    trace = load_ranks(tmp_path, events, events)
+    assert hr.replay(trace).events.equals(trace.events)
+    assert hr.analyze(trace)["replay"]["error_pct"] == 0
+
+
+@pytest.mark.parametrize(
+    ("job", "what_if", "warning"),
+    [
+        (DdpJob(), {"scale": {"no such": 2}}, "found in no kernel"),
+        (DdpJob(loss_sync=False), {"scale": {"kernel:": 0.5}}, "does not wait for the device"),
+    ],
+)
+def test_a_prediction_that_may_mislead_warns(tmp_path, job, what_if, warning):
+    trace = generated(job, tmp_path)
+    with pytest.warns(hr.TraceWarning, match=warning):
+        assert warning in hr.replay(trace, **what_if).warnings[0]
+
+
+def test_a_sound_prediction_does_not_warn(tmp_path):
+    assert hr.replay(generated(DdpJob(), tmp_path), bandwidth=2, scale={"nvjet": 2}).warnings == ()
+
+
+def test_delays_without_a_cause_are_counted_and_warned_of(tmp_path):
+    trace = load_ranks(tmp_path, [launch(100, 5, 1), kernel("late", 5105, 100, correlation=1)])
+    predicted = hr.replay(trace, bandwidth=2)
+    assert "1 delay with no cause in the trace, 5.0 ms" in " ".join(predicted.assumptions)
+    assert "make up 98%" in predicted.warnings[0]
+    assert "no collectives" in predicted.warnings[1]
+
+
+@pytest.mark.parametrize(
+    "what_if",
+    [
+        {"bandwidth": 0},
+        {"bandwidth": float("nan")},
+        {"bandwidth": "2x"},
+        {"bandwidth": 1e-30},
+        {"scale": {"gemm": -1}},
+        {"scale": {"nvjet": 1e30}},
+        {"scale": {"(": 2}},
+    ],
+)
+def test_an_impossible_what_if_is_refused(tmp_path, what_if):
+    trace = generated(DdpJob(steps=1), tmp_path)
+    with pytest.raises(hr.InputError):
+        hr.replay(trace, **what_if)
