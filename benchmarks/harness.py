@@ -1,4 +1,4 @@
-"""Run a command on one core and measure it; find the data; print results as Markdown. Linux only."""
+"""Run a command on one core and measure it, find the data, and print tables. Linux only."""
 
 import os
 import subprocess
