@@ -1,5 +1,6 @@
 """What the engine takes and what it gives, as arrays. Times are whole nanoseconds."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hta_replay.arrays import Floats, Ints
@@ -33,6 +34,35 @@ class Plan(NamedTuple):
     flows: Flows
 
 
+class Watch(NamedTuple):
+    """What to observe of a run, beyond its times."""
+
+    bin_ns: int = 0  # above 0: count each link's bytes in bins of this length, from time 0
+    on_progress: Callable[[float], None] | None = None  # hears the share of the bytes delivered
+
+
+class LinkUse(NamedTuple):
+    """A row for each bin in which a link carried anything."""
+
+    link: Ints
+    bin: Ints
+    wire_bytes: Floats
+
+
+class Congestion(NamedTuple):
+    """By link, at the port that sends into it."""
+
+    ecn_marks: Ints
+    pfc_pauses: Ints
+    queue_peak_bytes: Ints
+
+
 class Schedule(NamedTuple):
+    # By task. A flow starts at its release, and ends when its sender knows that all has arrived.
     start_ns: Ints
     end_ns: Ints
+    ideal_ns: Ints  # by flow: from start to end, had it been alone on its path
+    link_bytes: Floats  # by link, headers included
+    link_use: LinkUse | None = None
+    congestion: Congestion | None = None  # from the packet model
+    cautions: tuple[str, ...] = ()

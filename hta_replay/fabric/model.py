@@ -1,17 +1,72 @@
 """`Fabric`: a network as arrays of one-way links."""
 
 from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from hta_replay.arrays import Floats, Ints
 
 
+class NodeKind(IntEnum):
+    GPU = 0  # sends and receives, and never forwards
+    NVSWITCH = 1  # forwards, and is an end of NVLS flows; never marks or pauses
+    SWITCH = 2
+
+
+class Hardware(NamedTuple):
+    """What a collective library would know of the machines. Ranks fill hosts in order."""
+
+    gpu: str  # such as A100, H100, H200, GH200, B200, GB200, GB300, MI300X, V100, PCIe; or ""
+    gpus_per_host: int
+    gpus_per_domain: int  # joined by NVLink or its like; can span hosts
+    nics_per_host: int
+    nic_gbit: float
+    network: str = "ib"  # ib, roce, efa, slingshot or tcp
+
+
 @dataclass(frozen=True, eq=False)
 class Fabric:
-    """Nodes below `endpoints` send and receive, and never forward. The others are switches."""
+    """Cable `k` is the links `2k` and `2k + 1`, one each way. Rank `r` is the `r`-th GPU node."""
 
-    endpoints: int
-    nodes: int
+    name: str
+    hardware: Hardware
+    node_kind: Ints
     link_from: Ints
     link_to: Ints
-    bytes_per_ns: Floats  # the same number as GB/s
+    bits_per_s: Floats
     latency_ns: Ints
+
+    @property
+    def gpu_nodes(self) -> Ints:
+        return np.flatnonzero(self.node_kind == NodeKind.GPU)
+
+    @property
+    def bytes_per_ns(self) -> Floats:
+        """The same number as GB/s."""
+        return self.bits_per_s / 8e9
+
+
+class Cables(NamedTuple):
+    """Full-duplex links. Each field is an array, or one value for all."""
+
+    one_end: ArrayLike
+    other_end: ArrayLike
+    bits_per_s: ArrayLike
+    latency_ns: ArrayLike
+
+
+def wire(name: str, hardware: Hardware, node_kind: Ints, *bundles: Cables) -> Fabric:
+    columns = zip(*(np.broadcast_arrays(*bundle) for bundle in bundles), strict=True)
+    one_end, other_end, rate, latency = (np.concatenate(c, axis=None) for c in columns)
+    return Fabric(
+        name,
+        hardware,
+        node_kind.astype(np.int64),
+        link_from=np.column_stack((one_end, other_end)).ravel().astype(np.int64),
+        link_to=np.column_stack((other_end, one_end)).ravel().astype(np.int64),
+        bits_per_s=np.repeat(rate, 2).astype(np.float64),
+        latency_ns=np.repeat(latency, 2).astype(np.int64),
+    )

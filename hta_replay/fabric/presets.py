@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hta_replay.arrays import Ints
-from hta_replay.fabric.model import Fabric
+from hta_replay.fabric.model import Cables, Fabric, Hardware, NodeKind, wire
 
 _LOCAL_LATENCY_NS = 25
 _NETWORK_LATENCY_NS = 500
@@ -53,27 +52,17 @@ def build_fabric(preset: Preset, hosts: int) -> Fabric:
     first_rail_switch = len(gpus) + hosts
     rail_switches = first_rail_switch + np.arange(per_host)
     spine = first_rail_switch + per_host
-    cables: list[tuple[Ints, Ints, float, int]] = [
-        (gpus, first_rail_switch + rail, preset.nic_rate, _NETWORK_LATENCY_NS),
-        (rail_switches, np.full(per_host, spine), hosts * preset.nic_rate, _NETWORK_LATENCY_NS),
+    local, nic = preset.local_rate * 8e9, preset.nic_rate * 8e9
+    cables = [
+        Cables(gpus, first_rail_switch + rail, nic, _NETWORK_LATENCY_NS),
+        Cables(rail_switches, spine, hosts * nic, _NETWORK_LATENCY_NS),
     ]
     if preset.mesh:
         for distance in range(1, per_host):
             lower = gpus[rail + distance < per_host]
-            cables.append((lower, lower + distance, preset.local_rate, _LOCAL_LATENCY_NS))
+            cables.append(Cables(lower, lower + distance, local, _LOCAL_LATENCY_NS))
     elif per_host > 1:
-        cables.append((gpus, len(gpus) + host, preset.local_rate, _LOCAL_LATENCY_NS))
-    return _two_way(cables, len(gpus), spine + 1)
-
-
-def _two_way(cables: list[tuple[Ints, Ints, float, int]], endpoints: int, nodes: int) -> Fabric:
-    one_end, other_end, rates, latencies = zip(*cables, strict=True)
-    counts = [len(ends) for ends in one_end] * 2
-    return Fabric(
-        endpoints,
-        nodes,
-        link_from=np.concatenate(one_end + other_end),
-        link_to=np.concatenate(other_end + one_end),
-        bytes_per_ns=np.repeat(np.array(rates * 2, dtype=np.float64), counts),
-        latency_ns=np.repeat(latencies * 2, counts),
-    )
+        cables.append(Cables(gpus, len(gpus) + host, local, _LOCAL_LATENCY_NS))
+    node_kind = np.repeat(list(NodeKind), [len(gpus), hosts, per_host + 1])
+    hardware = Hardware("", per_host, per_host, per_host, preset.nic_rate * 8)
+    return wire(preset.name, hardware, node_kind, *cables)

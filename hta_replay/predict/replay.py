@@ -69,8 +69,8 @@ def _replay_run(
     processes = list(zip(run.processes, graph.processes, strict=True))
     threads = [scaled_threads(events, tasks, what_if) for events, tasks in processes]
     plan = build_plan(run, graph, traffic, [work for own in threads for work in own], what_if)
-    links = traffic.fabric.bytes_per_ns * what_if.bandwidth
-    schedule = run_plan(plan, replace(traffic.fabric, bytes_per_ns=links))
+    links = traffic.fabric.bits_per_s * what_if.bandwidth
+    schedule = run_plan(plan, replace(traffic.fabric, bits_per_s=links))
 
     start_shift = schedule.start_ns[: len(graph.start_ns)] - graph.start_ns
     end_shift = schedule.end_ns[: len(graph.start_ns)] - graph.start_ns - graph.duration_ns

@@ -57,7 +57,7 @@ def place_traffic(run: Collectives) -> Traffic:
     alone = np.array([group.size == 1 for group in run.groups], dtype=bool)[run.table["group"]]
     alone &= ~np.array([group.assumed for group in run.groups], dtype=bool)[run.table["group"]]
     follows = ~(size < LATENCY_BOUND_BYTES) & ~alone & (kind != Kind.FUSED)
-    return Traffic(preset, replace(fabric, bytes_per_ns=capacity), flows, follows, raised)
+    return Traffic(preset, replace(fabric, bits_per_s=capacity * 8e9), flows, follows, raised)
 
 
 def _preset_of(run: Collectives) -> Preset:

@@ -5,20 +5,14 @@ from hypothesis import strategies as st
 
 from hta_replay.engine.plan import Edges, Flows, Plan
 from hta_replay.engine.run import run_plan
-from hta_replay.fabric.model import Fabric
+from hta_replay.fabric.model import Cables, Hardware, NodeKind, wire
 
 
 def star(rates, latency_ns=0):
     """Endpoints on one switch."""
-    ends, switch = np.arange(len(rates)), np.full(len(rates), len(rates))
-    return Fabric(
-        endpoints=len(rates),
-        nodes=len(rates) + 1,
-        link_from=np.append(ends, switch),
-        link_to=np.append(switch, ends),
-        bytes_per_ns=np.array(rates * 2, dtype=float),
-        latency_ns=np.full(2 * len(rates), latency_ns),
-    )
+    kinds = np.array([NodeKind.GPU] * len(rates) + [NodeKind.SWITCH])
+    cables = Cables(np.arange(len(rates)), len(rates), np.array(rates) * 8e9, latency_ns)
+    return wire("star", Hardware("", 1, 1, 1, 0), kinds, cables)
 
 
 def plan(durations=(), edges=(), flows=(), latency_ns=0):
