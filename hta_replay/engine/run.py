@@ -30,6 +30,10 @@ def run_plan(
 
     Without `conf`, links are plain pipes: no headers and no acknowledgements.
     """
+    if model == "packet":
+        from hta_replay.engine.packet.run import run_packets
+
+        return run_packets(plan, fabric, conf or NetworkConf(), watch)
     flows, tasks = plan.flows, unstarted_tasks(plan)
     routes = find_routes(fabric, flows.source, flows.destination)
     latency = np.array(flows.latency_ns, dtype=np.int64)
