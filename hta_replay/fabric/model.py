@@ -1,6 +1,6 @@
 """`Fabric`: a network as arrays of one-way links."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,11 +9,29 @@ from numpy.typing import ArrayLike
 
 from hta_replay.arrays import Floats, Ints
 
+MOST_GPUS = 1 << 17
+MOST_NODES = 1 << 19
+MOST_CABLES = 1 << 21
+LOCAL_LATENCY_NS = 25
+NETWORK_LATENCY_NS = 500
+
 
 class NodeKind(IntEnum):
     GPU = 0  # sends and receives, and never forwards
     NVSWITCH = 1  # forwards, and is an end of NVLS flows; never marks or pauses
     SWITCH = 2
+
+
+class Role(IntEnum):
+    """A node's place in the network, from the bottom up. Only names and drawings depend on it."""
+
+    NVSWITCH = 0
+    GPU = 1
+    NIC = 2  # one that several GPUs share; any other is just its GPU's link
+    LEAF = 3
+    SPINE = 4
+    CORE = 5
+    OXC = 6  # optical circuit switch
 
 
 class Hardware(NamedTuple):
@@ -38,6 +56,12 @@ class Fabric:
     link_to: Ints
     bits_per_s: Floats
     latency_ns: Ints
+    notices: tuple[str, ...] = ()  # what was dropped or guessed
+    # The rest is for describing and converting; no network model reads it.
+    node_role: Ints | None = None  # None where only the links tell
+    healthy_bits_per_s: Floats | None = None  # by link; None where only the other links tell
+    failed_cables: Ints = field(default_factory=lambda: np.empty((0, 2), dtype=np.int64))  # ends
+    error_rate: Floats | None = None  # by link
 
     @property
     def gpu_nodes(self) -> Ints:
@@ -70,3 +94,19 @@ def wire(name: str, hardware: Hardware, node_kind: Ints, *bundles: Cables) -> Fa
         bits_per_s=np.repeat(rate, 2).astype(np.float64),
         latency_ns=np.repeat(latency, 2).astype(np.int64),
     )
+
+
+def wire_roles(name: str, hardware: Hardware, node_role: Ints, *bundles: Cables) -> Fabric:
+    node_kind = np.select(
+        [node_role == Role.GPU, node_role == Role.NVSWITCH],
+        [NodeKind.GPU, NodeKind.NVSWITCH],
+        NodeKind.SWITCH,
+    )
+    return replace(wire(name, hardware, node_kind, *bundles), node_role=node_role)
+
+
+def meshes(gpus: int, gpus_per_mesh: int, bits_per_s: float) -> Cables:
+    """A cable between every two GPUs of each run of `gpus_per_mesh`."""
+    first = np.arange(0, gpus, gpus_per_mesh)[:, np.newaxis]
+    lower, upper = (first + place for place in np.triu_indices(gpus_per_mesh, 1))
+    return Cables(lower[upper < gpus], upper[upper < gpus], bits_per_s, LOCAL_LATENCY_NS)

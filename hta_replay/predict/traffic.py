@@ -8,8 +8,9 @@ import pandas as pd
 
 from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.collectives.match import Collectives
+from hta_replay.fabric.build import build_fabric
 from hta_replay.fabric.model import Fabric
-from hta_replay.fabric.presets import ETHERNET, Preset, build_fabric, preset_for
+from hta_replay.fabric.presets import ETHERNET, Preset, preset_for
 from hta_replay.fabric.routing import Routes, find_routes
 from hta_replay.flows.expand import expand
 from hta_replay.trace.kinds import Kind
@@ -74,11 +75,14 @@ def _preset_of(run: Collectives) -> Preset:
 
 
 def _place(flows: pd.DataFrame, preset: Preset) -> tuple[Fabric, Ints, Ints]:
-    """Consecutive ranks share a host. The fabric holds only the hosts that flows touch."""
-    host, gpu = np.divmod(np.append(flows["source"], flows["destination"]), preset.gpus_per_host)
-    hosts, place = np.unique(host, return_inverse=True)
-    nodes = place * preset.gpus_per_host + gpu
-    return build_fabric(preset, max(len(hosts), 1)), nodes[: len(flows)], nodes[len(flows) :]
+    """Consecutive ranks share a host. The fabric holds only the NVLink domains that flows touch."""
+    domain, gpu = np.divmod(
+        np.append(flows["source"], flows["destination"]), preset.gpus_per_domain
+    )
+    domains, place = np.unique(domain, return_inverse=True)
+    nodes = place * preset.gpus_per_domain + gpu
+    fabric = build_fabric(preset, max(len(domains), 1) * preset.hosts_per_domain)
+    return fabric, nodes[: len(flows)], nodes[len(flows) :]
 
 
 def _peak_loads(

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from hta_replay.fabric.presets import ETHERNET, build_fabric, preset_for
+from hta_replay.fabric.build import build_fabric
+from hta_replay.fabric.presets import ETHERNET, preset_for
 from hta_replay.fabric.routing import find_routes
 
 

@@ -1,0 +1,202 @@
+"""SimAI's topology file: a header, the ids of the switches, and a line for each cable."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from decimal import Decimal
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hta_replay.arrays import Ints
+from hta_replay.errors import InputError
+from hta_replay.fabric.files import errors_about, read_text
+from hta_replay.fabric.infer import carrying_links, infer_hardware
+from hta_replay.fabric.model import (
+    MOST_CABLES,
+    MOST_GPUS,
+    MOST_NODES,
+    Cables,
+    Fabric,
+    Hardware,
+    NodeKind,
+    wire,
+)
+
+_MOST_BYTES = 128 << 20
+_NO_GPU_TYPE = "NONE"
+_QUANTITY = re.compile(r"((?:\d{1,20}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)(.*)", re.ASCII)
+_PREFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_PREFIXES |= {"Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
+_RATE_UNITS = {
+    prefix + unit: Decimal(scale * bits)
+    for prefix, scale in _PREFIXES.items()
+    for unit, bits in {"bps": 1, "b/s": 1, "Bps": 8, "B/s": 8}.items()
+}
+_TIME_UNITS = {unit: Decimal(1000) ** (3 - n) for n, unit in enumerate("s ms us ns ps".split())}
+
+
+class _Header(NamedTuple):
+    nodes: int
+    gpus_per_server: int
+    nvswitches: int
+    switches: int
+    links: int
+    gpu_type: str
+
+
+class _Lines:
+    """The words of each line that has any. `number` is that of the line last handed out."""
+
+    def __init__(self, text: str) -> None:
+        self._lines = enumerate(text.splitlines(), 1)
+        self.number = 1
+
+    def __iter__(self) -> Iterator[list[str]]:
+        for number, line in self._lines:
+            if words := line.split():
+                self.number = number
+                yield words
+
+
+def read_topology(path: Path) -> Fabric:
+    with errors_about(path):
+        lines = _Lines(read_text(path, _MOST_BYTES))
+    try:
+        header = _read_header(next(iter(lines), []))
+        node_kind = _read_switches(lines, header)
+        cables = _read_cables(lines, header)
+    except InputError as error:
+        raise InputError(f"{path}, line {lines.number}: {error}") from error
+    one_end, other_end, rate, latency, error_rate = np.array(cables, dtype=float).reshape(-1, 5).T
+    gpu = "" if header.gpu_type == _NO_GPU_TYPE else header.gpu_type
+    hardware = Hardware(gpu, header.gpus_per_server, 0, 0, 0, "roce")
+    fabric = wire(path.name, hardware, node_kind, Cables(one_end, other_end, rate, latency))
+    ignored = {
+        "Lines after the links that the header counts, ignored as in SimAI": sum(1 for _ in lines),
+        "Links with an error rate, which is not modelled": np.count_nonzero(error_rate),
+        "Links that carry nothing, as a later one joins the same nodes": (
+            header.links - len(carrying_links(fabric)) // 2
+        ),
+        "Links whose delay was cut to whole nanoseconds": np.count_nonzero(latency % 1),
+    }
+    return replace(
+        fabric,
+        hardware=infer_hardware(fabric),
+        error_rate=np.repeat(error_rate, 2),
+        notices=tuple(f"{path}: {what}: {count:,}." for what, count in ignored.items() if count),
+    )
+
+
+def _read_header(words: list[str]) -> _Header:
+    if len(words) != len(_Header._fields) or not all(map(_is_number, words[:-1])):
+        raise InputError(
+            f"A SimAI topology starts with '{' '.join(_Header._fields)}', such as "
+            "'90 8 2 72 544 H100'. Other fabric files must end in .yaml or .json."
+        )
+    nodes, per_server, nvswitches, switches, links = map(int, words[:-1])
+    gpus = nodes - nvswitches - switches
+    if gpus < 1 or per_server < 1:
+        raise InputError("The header's counts leave no GPU.")
+    if nodes > MOST_NODES or links > MOST_CABLES or max(gpus, per_server) > MOST_GPUS:
+        raise InputError(
+            f"The limit is {MOST_GPUS:,} GPUs, {MOST_NODES:,} nodes and {MOST_CABLES:,} links."
+        )
+    return _Header(nodes, per_server, nvswitches, switches, links, words[-1])
+
+
+def _read_switches(lines: _Lines, header: _Header) -> Ints:
+    node_kind = np.full(header.nodes, NodeKind.GPU)
+    listed, count = 0, header.nvswitches + header.switches
+    while listed < count:
+        words = next(iter(lines), [])
+        if not words or listed + len(words) > count or not all(map(_is_number, words)):
+            raise InputError(
+                f"The header counts {count:,} switches, but that many ids don't follow."
+            )
+        for node in (_node(word, header.nodes) for word in words):
+            if node_kind[node] != NodeKind.GPU:
+                raise InputError(f"Switch {node} is listed twice.")
+            node_kind[node] = NodeKind.NVSWITCH if listed < header.nvswitches else NodeKind.SWITCH
+            listed += 1
+    return node_kind
+
+
+def _read_cables(lines: _Lines, header: _Header) -> list[tuple[float, ...]]:
+    cables: list[tuple[float, ...]] = []
+    for _, words in zip(range(header.links), lines, strict=False):
+        if len(words) != 5:
+            raise InputError(
+                f"A link has 5 fields, as in '0 18 400Gbps 0.0005ms 0', and this has {len(words)}."
+            )
+        one_end, other_end = _node(words[0], header.nodes), _node(words[1], header.nodes)
+        if one_end == other_end:
+            raise InputError(f"The link joins node {one_end} to itself.")
+        cables.append((one_end, other_end, *_properties(*words[2:])))
+    if len(cables) < header.links:
+        raise InputError(f"The file ends after {len(cables):,} of its {header.links:,} links.")
+    return cables
+
+
+def _is_number(word: str) -> bool:
+    return word.isascii() and word.isdigit() and len(word) < 19
+
+
+def _node(word: str, nodes: int) -> int:
+    if not _is_number(word) or int(word) >= nodes:
+        raise InputError(f"{word!r:.40} is not a node; the ids are 0 to {nodes - 1}.")
+    return int(word)
+
+
+@lru_cache(maxsize=1024)
+def _properties(rate: str, delay: str, error_rate: str) -> tuple[float, float, float]:
+    return (
+        _quantity(rate, _RATE_UNITS, 1, 1e21, "a rate above 0, like 400Gbps"),
+        _quantity(delay, _TIME_UNITS, 0, 1e12, "a delay of at most 1000s, like 0.0005ms"),
+        _quantity(error_rate, {"": Decimal(1)}, 0, 1, "an error rate from 0 to 1"),
+    )
+
+
+def _quantity(word: str, units: dict[str, Decimal], least: float, most: float, what: str) -> float:
+    match = _QUANTITY.fullmatch(word)
+    if match and match[2] in units:
+        value = float(Decimal(match[1]) * units[match[2]])
+        if least <= value <= most:
+            return value
+    raise InputError(f"{word!r:.40} is not {what}.")
+
+
+def topology_text(fabric: Fabric) -> str:
+    """Spelled as SimAI's generator spells it."""
+    nvswitches, switches = (
+        np.flatnonzero(fabric.node_kind == kind) for kind in (NodeKind.NVSWITCH, NodeKind.SWITCH)
+    )
+    header = _Header(
+        len(fabric.node_kind),
+        fabric.hardware.gpus_per_host,
+        len(nvswitches),
+        len(switches),
+        len(fabric.link_from) // 2,
+        fabric.hardware.gpu or _NO_GPU_TYPE,
+    )
+    errors = np.zeros_like(fabric.bits_per_s) if fabric.error_rate is None else fabric.error_rate
+    columns = fabric.link_from, fabric.link_to, fabric.bits_per_s, fabric.latency_ns, errors
+    lines = [
+        " ".join(map(str, header)),
+        "".join(f"{node} " for node in (*nvswitches, *switches)),
+        *(
+            f"{one} {other} {_spell(rate, -9)}Gbps {_spell(delay, -6)}ms {_spell(error, 0)}"
+            for one, other, rate, delay, error in zip(
+                *(c[::2].tolist() for c in columns), strict=True
+            )
+        ),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+@lru_cache(maxsize=1024)
+def _spell(value: float, power_of_ten: int) -> str:
+    """Without an exponent, which ns-3 does not read in a rate."""
+    return f"{Decimal(repr(value)).scaleb(power_of_ten).normalize():f}"
