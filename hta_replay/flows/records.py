@@ -3,9 +3,22 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from hta_replay.arrays import Ints
+from hta_replay.arrays import Flags, Ints
+from hta_replay.errors import InputError
+
+NUMBER_COLUMNS = (
+    "flow_id",
+    "src",
+    "dst",
+    "size_bytes",
+    "layer",
+    "relative_delay_ns",
+    "duration_ns",
+)
+KINDS = ("flow", "kernel")
 
 
 class Listed(NamedTuple):
@@ -13,6 +26,30 @@ class Listed(NamedTuple):
 
     row: Ints
     value: Ints
+
+    def offsets(self, rows: int) -> Ints:
+        """Row `r` has `value[offsets[r] : offsets[r + 1]]`."""
+        return np.append(0, np.cumsum(np.bincount(self.row, minlength=rows)))
+
+
+NOTHING_LISTED = Listed(np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64))
+
+
+class Origin(NamedTuple):
+    """Where rows came from, for messages."""
+
+    file: str = "The flow records"
+    lines: Ints | None = None  # by row; None where there are no lines
+
+    def place(self, row: int) -> str:
+        return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+
+    def error(self, row: int, problem: str) -> InputError:
+        return InputError(f"{self.file}, {self.place(row)}: {problem}")
+
+
+def first_set(flags: Flags) -> int | None:
+    return int(flags.argmax()) if flags.any() else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,3 +68,12 @@ class FlowRecords:
     table: pd.DataFrame
     parents: Listed  # flow ids
     prev: Listed  # flow ids, or ranks in a file that SimAI recorded
+    origin: Origin = Origin()  # noqa: RUF009 (a tuple)
+    warnings: tuple[str, ...] = ()  # from reading the file
+
+    @property
+    def is_flow(self) -> Flags:
+        return (self.table["kind"] == "flow").to_numpy(dtype=bool)
+
+    def numbers(self, column: str) -> Ints:
+        return self.table[column].to_numpy(dtype=np.int64)

@@ -1,0 +1,156 @@
+"""Flow records as CSV that survives a spreadsheet."""
+
+import csv
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
+from hta_replay.arrays import Ints
+from hta_replay.errors import InputError
+from hta_replay.flows.records import FlowRecords, Origin
+from hta_replay.flows.tables import (
+    FORMAT_VERSION,
+    LIST_COLUMNS,
+    OWN_COLUMNS,
+    batches,
+    check_columns,
+    check_version,
+    from_arrow,
+    joined,
+    to_arrow,
+)
+
+_VERSION_COLUMN = "format_version"
+_READ_COLUMNS = (*OWN_COLUMNS, "conn_type", _VERSION_COLUMN)
+# Text that a spreadsheet, or our reader, could take for a formula, a number or a date
+_NOT_PLAINLY_TEXT = r"(?i)^([^\pL_]|(true|false|nan|inf|infinity)$|nan\(|[a-z]{3,9}[-/ ]\d{1,4}$)"
+_LONGEST_HEADER = 1 << 16
+_LONGEST_LINE = 1 << 24
+
+
+def write_csv(records: FlowRecords, path: Path) -> None:
+    table = to_arrow(records)
+    table = table.append_column(_VERSION_COLUMN, pa.repeat(int(FORMAT_VERSION), len(table)))
+    with path.open("w", encoding="utf-8", newline="") as header:
+        csv.writer(header, lineterminator="\n").writerow(table.column_names)
+    with path.open("ab") as file:
+        for batch in batches(table):
+            cells = pa.table({name: _cells(name, batch[name]) for name in batch.column_names})
+            arrow_csv.write_csv(cells, file, arrow_csv.WriteOptions(include_header=False))
+
+
+def _cells(name: str, column: pa.Array) -> pa.Array:
+    if name in LIST_COLUMNS:
+        return joined(column)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        distinct = column.dictionary_encode()
+        safe = pc.replace_substring_regex(
+            distinct.dictionary, f"(?s)({_NOT_PLAINLY_TEXT}.*)", r"'\1"
+        )
+        return safe.take(distinct.indices)
+    return column
+
+
+def read_csv(path: Path) -> FlowRecords:
+    names, delimiter = _read_header(path)
+    check_columns(names, f"{path}, line 1")
+    cells, lines = _read_cells(path, names, delimiter)
+    columns = {name: _trimmed(cells[name]) for name in names if name in _READ_COLUMNS}
+    versions = columns.pop(_VERSION_COLUMN, pa.nulls(0))
+    for version in pc.unique(versions.drop_null()).to_pylist():
+        check_version(version, str(path))
+    escaped = _VERSION_COLUMN in names
+    kept = {
+        name: columns[name] if name in columns else _typed(cells[name], escaped)
+        for name in names
+        if name != _VERSION_COLUMN and (name in columns or not name.startswith("unnamed_"))
+    }
+    return from_arrow(pa.table(kept), Origin(str(path), lines))
+
+
+def _read_header(path: Path) -> tuple[list[str], str]:
+    with path.open(encoding="utf-8-sig") as file:
+        line = file.readline(_LONGEST_HEADER)
+    delimiter = max(",;\t", key=line.count)
+    typed = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
+    names = [name.lower() if name.lower() in _READ_COLUMNS else name for name in typed]
+    return [name or f"unnamed_{place}" for place, name in enumerate(names)], delimiter
+
+
+def _read_cells(path: Path, names: list[str], delimiter: str) -> tuple[pa.Table, Ints]:
+    """All as text, without blank rows; and the line on which each row begins."""
+    blank: list[int] = []
+    ragged: list[arrow_csv.InvalidRow] = []
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        if not row.text.strip(f" \t{delimiter}"):
+            blank.append(row.number)
+        elif not ragged:
+            ragged.append(row)
+        return "skip"
+
+    cells = arrow_csv.read_csv(
+        path,
+        arrow_csv.ReadOptions(
+            use_threads=False, block_size=_LONGEST_LINE, column_names=names, encoding="utf-8-sig"
+        ),
+        arrow_csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        arrow_csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.large_string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    row_numbers = np.delete(np.arange(1, len(cells) + len(blank) + 1), _before(blank, ragged))
+    breaks = np.zeros(len(cells) + 1, dtype=np.int64)
+    for name in set(names).difference(_READ_COLUMNS):
+        breaks[1:] += np.asarray(pc.count_substring(cells[name], "\n").fill_null(0))
+    breaks = np.cumsum(breaks)
+    for row in ragged:
+        line = row.number + breaks[np.searchsorted(row_numbers, row.number)]
+        raise InputError(
+            f"{path}, line {line}: it has {row.actual_columns} fields, and the header has "
+            f"{len(names)}. Complete or remove it, and put text with a {delimiter!r} in quotes."
+        )
+    filled = np.zeros(len(cells), dtype=bool)
+    for column in cells.columns:
+        filled |= np.asarray(pc.binary_length(column).fill_null(0)) > 0
+    cells, lines, filled = cells[1:], (row_numbers + breaks[:-1])[1:], filled[1:]
+    return (cells, lines) if filled.all() else (cells.filter(filled), lines[filled])
+
+
+def _before(blank: list[int], ragged: list[arrow_csv.InvalidRow]) -> list[int]:
+    """The indices of the blank rows, up to the first ragged one."""
+    return [number - 1 for number in blank if not ragged or number < ragged[0].number]
+
+
+def _trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    cells = pc.ascii_trim_whitespace(cells)
+    empty = pc.equal(cells, "")
+    return pc.if_else(empty, None, cells) if pc.any(empty).as_py() else cells
+
+
+def _typed(cells: pa.ChunkedArray, escaped: bool) -> pa.ChunkedArray:
+    """Numbers if all are, and else text."""
+    trimmed = _trimmed(cells)
+    if trimmed.null_count < len(trimmed):
+        for kind in pa.int64(), pa.float64(), pa.bool_():
+            with suppress(pa.ArrowInvalid):
+                trimmed.drop_null()[:100].cast(kind)  # a cast goes on after a failure, slowly
+                return trimmed.cast(kind)
+    if not escaped:
+        return cells
+    marked = pc.starts_with(cells, "'")
+    return pc.if_else(marked, pc.utf8_slice_codeunits(cells, 1), cells)

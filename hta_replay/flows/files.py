@@ -1,0 +1,75 @@
+"""Read and write flow files. The suffix decides: Parquet, CSV, or else SimAI's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from hta_replay.errors import InputError
+from hta_replay.flows.csv_file import read_csv, write_csv
+from hta_replay.flows.fields import check_values
+from hta_replay.flows.records import FlowRecords, Origin
+from hta_replay.flows.simai_reader import read_simai
+from hta_replay.flows.simai_writer import write_simai
+from hta_replay.flows.tables import (
+    FORMAT_VERSION,
+    check_columns,
+    check_version,
+    from_arrow,
+    to_arrow,
+)
+
+_VERSION_KEY = b"hta_replay.flows.format_version"
+
+
+def read_flows(path: str | os.PathLike[str]) -> FlowRecords:
+    """Rows keep the file's order. `InputError` names the line of anything that can't be used."""
+    path = Path(path)
+    read = {".parquet": _read_parquet, ".csv": read_csv}.get(path.suffix.lower(), read_simai)
+    try:
+        records = read(path)
+    except UnicodeDecodeError as error:
+        problem = "it is not UTF-8 text. Save it as UTF-8, or unpack it if it is compressed."
+        raise InputError(f"{path}: {problem}") from error
+    except (OSError, pa.ArrowException) as error:
+        cause = str(getattr(error, "strerror", None) or error).strip().rstrip(".")
+        raise InputError(f"{path}: can't be read: {cause}.") from error
+    check_values(records)
+    return records
+
+
+def write_flows(records: FlowRecords, path: str | os.PathLike[str]) -> None:
+    """SimAI's file has no place for kernels (a `ValueError`) or for further columns."""
+    path = Path(path)
+    write = {".parquet": _write_parquet, ".csv": write_csv}.get(path.suffix.lower(), write_simai)
+    with writing(path):
+        write(records, path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: can't be written: {error.strerror or error}.") from error
+
+
+def _read_parquet(path: Path) -> FlowRecords:
+    from pyarrow import parquet
+
+    with path.open("rb") as file:
+        table = parquet.ParquetFile(file).read()
+    if version := (table.schema.metadata or {}).get(_VERSION_KEY):
+        check_version(version.decode(errors="replace"), str(path))
+    check_columns(table.column_names, str(path))
+    return from_arrow(table, Origin(str(path)))
+
+
+def _write_parquet(records: FlowRecords, path: Path) -> None:
+    from pyarrow import parquet
+
+    table = to_arrow(records).replace_schema_metadata({_VERSION_KEY: FORMAT_VERSION})
+    with path.open("wb") as file:
+        parquet.write_table(table, file, compression="zstd")

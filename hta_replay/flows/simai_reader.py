@@ -1,0 +1,150 @@
+"""Read SimAI's flow file: a count, then a line of fields for each flow."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hta_replay.arrays import Flags, Ints, spread
+from hta_replay.errors import InputError
+from hta_replay.flows.fields import quoted, whole_numbers
+from hta_replay.flows.records import KINDS, FlowRecords, Listed, Origin, first_set
+from hta_replay.trace.notices import count_of
+
+# A line is the head, three lists that each begin with their length, the tail, and the delay.
+_HEAD = ("flow_id", "src", "dst", "size_bytes", "channel", "chunk_id", "chunk_count")
+_CONN_TYPE, _START_TIME, _FIRST_LIST = 7, 8, 13
+_LISTS = ("prev", "parent", "child")
+_TAIL = ("layer", "group_type", "op", "loopstate")
+_FEWEST_FIELDS = _FIRST_LIST + len(_LISTS) + len(_TAIL)
+_FLOAT = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_BLOCK_CHARACTERS = 1 << 20
+
+
+class _Lines(NamedTuple):
+    """A block's lines, without the blank ones."""
+
+    fields: pa.Array
+    first: Ints  # by line, in `fields`
+    end: Ints
+    origin: Origin
+
+
+class _Block(NamedTuple):
+    columns: pa.Table
+    prev: Ints
+    parents: Ints
+
+
+def read_simai(path: Path) -> FlowRecords:
+    with path.open(encoding="utf-8-sig") as file:
+        count_line, promised = _read_count(file, path)
+        blocks = [_parse(lines) for lines in _split(file, path, count_line + 1)]
+    found = sum(len(block.columns) for block in blocks)
+    counts = f"{path}, line {count_line}: the count is {promised:,}, but the file has "
+    counts += count_of(found, "flow")
+    if found < promised:
+        raise InputError(f"{counts}. If it was not cut short, correct the count.")
+    if not found:
+        raise InputError(f"{path}: there are no flows in it.")
+    table = pa.concat_tables(block.columns for block in blocks).to_pandas()
+    origin = Origin(str(path), table.pop("line").to_numpy())
+    _check_delays(table.pop("has_delay").to_numpy(), origin)
+    prev = _listed(table.pop("prev"), [block.prev for block in blocks])
+    parents = _listed(table.pop("parent"), [block.parents for block in blocks])
+    table["duration_ns"] = 0
+    table["kind"] = pd.Categorical.from_codes(np.zeros(found, dtype=np.int8), pd.Index(KINDS))
+    warnings = (f"{counts}. All were read.",) if found > promised else ()
+    return FlowRecords(table, parents, prev, origin, warnings)
+
+
+def _read_count(file: TextIO, path: Path) -> tuple[int, int]:
+    """Its line's number, and the count."""
+    for number, line in enumerate(iter(lambda: file.readline(_BLOCK_CHARACTERS), ""), 1):
+        if text := line.strip():
+            if text.isdecimal() and len(text) < 20:
+                return number, int(text)
+            raise InputError(
+                f"{path}, line {number}: SimAI's flow file begins with the number of flows, not "
+                f"{quoted(text)}. If this is a table, end its name in .csv or .parquet."
+            )
+    raise InputError(f"{path}: the file is empty.")
+
+
+def _split(file: TextIO, path: Path, next_line: int) -> Iterator[_Lines]:
+    while block := file.readlines(_BLOCK_CHARACTERS):
+        texts = pc.ascii_trim_whitespace(pa.array(block, pa.large_string()))
+        filled = np.flatnonzero(pc.binary_length(texts))
+        if len(filled):
+            split = pc.ascii_split_whitespace(texts.take(filled))
+            offsets = np.asarray(split.offsets, dtype=np.int64)
+            origin = Origin(str(path), next_line + filled)
+            yield _Lines(split.values, offsets[:-1], offsets[1:], origin)
+        next_line += len(block)
+
+
+def _parse(lines: _Lines) -> _Block:
+    _require(lines, lines.first + _FEWEST_FIELDS)
+    numbers = _numbers(lines)
+    columns = {name: numbers[lines.first + place] for place, name in enumerate(_HEAD)}
+    columns["conn_type"] = lines.fields.take(lines.first + _CONN_TYPE).dictionary_encode()
+    at, items = lines.first + _FIRST_LIST, {}
+    for done, name in enumerate(_LISTS, 1):
+        lengths = numbers[at]
+        if (row := first_set((lengths < 0) | (lengths >= 2**31))) is not None:
+            raise lines.origin.error(row, f"the {name} list can't have {lengths[row]} entries.")
+        _require(lines, at + 1 + lengths + len(_LISTS) - done + len(_TAIL))
+        if name != "child":  # the parents say the same
+            line, place = spread(lengths)
+            columns[name], items[name] = lengths, numbers[at[line] + 1 + place]
+        at = at + 1 + lengths
+    columns |= {name: numbers[at + place] for place, name in enumerate(_TAIL)}
+    spare = lines.end - at - len(_TAIL)
+    if (row := first_set(spare > 1)) is not None:
+        problem = f"it has {count_of(spare[row] - 1, 'field')} too many. Check its lists' lengths."
+        raise lines.origin.error(row, problem)
+    columns["relative_delay_ns"] = np.where(spare, numbers[lines.end - 1], 0)
+    table = pa.table({**columns, "has_delay": spare > 0, "line": lines.origin.lines})
+    return _Block(table, items["prev"], items["parent"])
+
+
+def _require(lines: _Lines, end: Ints) -> None:
+    if (row := first_set(lines.end < end)) is not None:
+        has, needs = lines.end[row] - lines.first[row], end[row] - lines.first[row]
+        raise lines.origin.error(
+            row,
+            f"the line is short: it has {count_of(has, 'field')}, and needs at least {needs:,}. "
+            "Complete or remove it.",
+        )
+
+
+def _numbers(lines: _Lines) -> Ints:
+    """By field; 0 for the two of each line that are not whole numbers."""
+    start_times = lines.fields.take(lines.first + _START_TIME)
+    if (row := first_set(~np.asarray(pc.match_substring_regex(start_times, _FLOAT)))) is not None:
+        text = quoted(str(start_times[row]))
+        raise lines.origin.error(row, f"in field {_START_TIME + 1}, {text} is not a number.")
+    is_other = np.zeros(len(lines.fields), dtype=bool)
+    is_other[lines.first + _CONN_TYPE] = is_other[lines.first + _START_TIME] = True
+
+    def blame(field: int, problem: str) -> InputError:
+        row = int(np.searchsorted(lines.end, field, side="right"))
+        return lines.origin.error(row, f"in field {field - lines.first[row] + 1}, {problem}")
+
+    return whole_numbers(pc.if_else(is_other, "0", lines.fields), blame)
+
+
+def _check_delays(has_delay: Flags, origin: Origin) -> None:
+    """Older files omit the delay on every line. Missing from only some, a field was lost."""
+    if has_delay.any() and (row := first_set(~has_delay)) is not None:
+        other = origin.place(int(has_delay.argmax()))
+        problem = f"the line is short: {other} ends in a delay, and this one lacks that field."
+        raise origin.error(row, f"{problem} Give every line a delay, or none.")
+
+
+def _listed(lengths: "pd.Series[int]", values: list[Ints]) -> Listed:
+    return Listed(np.repeat(np.arange(len(lengths)), lengths), np.concatenate(values))
