@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.arrays import Flags, Ints
 from hta_replay.errors import InputError
@@ -14,6 +15,7 @@ from hta_replay.fabric.routing import build_router, hop_counts
 from hta_replay.flows.records import FlowRecords, Origin, first_set
 
 FabricSpec = Fabric | str | os.PathLike[str]
+_NVLS = ("NVLS", "NVLS_TREE")
 
 
 class Placed(NamedTuple):
@@ -27,7 +29,7 @@ class _Ends(NamedTuple):
 
     node: Ints
     meant_as_nvswitch: Flags
-    may_be_nvswitch: Flags
+    meant_as_gpu: Flags
     rows: Ints  # by flow
     origin: Origin
 
@@ -60,15 +62,12 @@ def place_flows(records: FlowRecords, rows: Ints, spec: FabricSpec) -> Placed:
 def _read_ends(records: FlowRecords, rows: Ints) -> _Ends:
     """NVSwitches are numbered after the GPUs, so an NVLS flow's is its larger end."""
     node = np.column_stack([records.numbers(end)[rows] for end in ("src", "dst")])
-    is_nvls, is_open = np.zeros(len(rows), dtype=bool), np.ones(len(rows), dtype=bool)
+    is_nvls = labelled = np.zeros(len(rows), dtype=bool)
     if "conn_type" in records.table:
         label = records.table["conn_type"]
-        is_nvls = label.isin(["NVLS"]).to_numpy()[rows]
-        is_open = (label.isin(["NVLS", "NVLS_TREE"]) | label.isna()).to_numpy()[rows]
+        is_nvls, labelled = label.isin(_NVLS).to_numpy()[rows], label.notna().to_numpy()[rows]
     meant = is_nvls[:, np.newaxis] & (node > node[:, ::-1])
-    # An NVLS tree also has flows between GPUs; only the NVLS flows tell which ids are switches.
-    meant |= is_open[:, np.newaxis] & np.isin(node, node[meant]) & ~is_nvls[:, np.newaxis]
-    return _Ends(node, meant, np.column_stack((is_open, is_open)), rows, records.origin)
+    return _Ends(node, meant, (labelled & ~is_nvls)[:, np.newaxis], rows, records.origin)
 
 
 def _gpu_ends(ends: _Ends) -> Ints:
@@ -93,12 +92,15 @@ def _file_to_fit(spec: str | os.PathLike[str], ends: _Ends) -> Fabric:
 
 def _renumber_nvswitches(ends: _Ends, fabric: Fabric) -> tuple[_Ends, tuple[str, ...]]:
     """A preset's NVSwitch ids depend on its size, so each recorded one becomes its GPUs' own."""
-    places = np.flatnonzero(ends.meant_as_nvswitch & ~ends.meant_as_nvswitch[:, ::-1])
+    places = np.flatnonzero(ends.meant_as_nvswitch)
     node = ends.node.flatten()
     recorded, gpu = node[places], node[places ^ 1]
     to_nvswitch = fabric.node_kind[fabric.link_to] == NodeKind.NVSWITCH
+    linked = fabric.link_from[to_nvswitch], fabric.link_to[to_nvswitch]
+    if pd.MultiIndex.from_arrays((gpu, recorded)).isin(pd.MultiIndex.from_arrays(linked)).all():
+        return ends, ()
     nvswitch_of = np.full(len(fabric.node_kind), -1)
-    nvswitch_of[fabric.link_from[to_nvswitch]] = fabric.link_to[to_nvswitch]
+    nvswitch_of[linked[0]] = linked[1]
     own = node[places] = nvswitch_of[gpu]
     _, first, same = np.unique(recorded, return_index=True, return_inverse=True)
     if (bad := first_set((own < 0) | (own != own[first][same]))) is not None:
@@ -107,8 +109,7 @@ def _renumber_nvswitches(ends: _Ends, fabric: Fabric) -> tuple[_Ends, tuple[str,
             f"is the NVSwitch of an NVLS flow, but on {fabric.name} the GPUs that use it share "
             "none. Take a fabric with NVSwitches and as many GPUs to a host as were recorded.",
         )
-    if (moved := first_set(own != recorded)) is None:
-        return ends, ()
+    moved = np.argmax(own != recorded)
     notice = (
         f"The NVSwitches of NVLS flows were renumbered to those of their GPUs on {fabric.name}, "
         f"such as node {recorded[moved]} to node {own[moved]}."
@@ -124,10 +125,10 @@ def _check_kinds(ends: _Ends, fabric: Fabric) -> None:
         f"is not in {fabric.name}": kind < 0,
         f"is a switch of {fabric.name}, where no flow can end": kind == NodeKind.SWITCH,
         f"is the NVSwitch of an NVLS flow, but a GPU of {fabric.name}": (
-            ends.meant_as_nvswitch & (kind == NodeKind.GPU)
+            ends.meant_as_nvswitch & (kind == NodeKind.GPU).all(axis=1, keepdims=True)
         ),
         f"is an NVSwitch of {fabric.name}, but the flow's conn_type is not NVLS": (
-            ~ends.may_be_nvswitch & (kind == NodeKind.NVSWITCH)
+            ends.meant_as_gpu & (kind == NodeKind.NVSWITCH)
         ),
     }
     if (place := first_set(np.any(list(faults.values()), axis=0).ravel())) is not None:

@@ -1,0 +1,99 @@
+"""`hta-replay simulate`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from hta_replay.cli import options
+from hta_replay.cli.output import print_summary
+from hta_replay.errors import InputError
+
+_FLOWS_HELP = "A .parquet or .csv file of flow records, or else SimAI's flow file."
+_FABRIC_HELP = (
+    "A preset such as spectrum-x or dgx-h100, or a YAML, SimAI topology or lld.json file."
+)
+_DEPENDS_HELP = (
+    "What a flow waits for besides its layer: its parents, the latest earlier flow of each rank "
+    "in prev, the flow ids in prev, or nothing."
+)
+
+
+def _file(*names: str, about: str) -> typer.models.OptionInfo:
+    return typer.Option(*names, metavar="FILE", help=about, readable=False)  # type: ignore[no-any-return]
+
+
+def simulate(
+    flows: Annotated[Path, typer.Argument(metavar="FLOWS", help=_FLOWS_HELP, readable=False)],
+    fabric: Annotated[str, typer.Option(metavar="F", help=_FABRIC_HELP)],
+    conf: Annotated[
+        Path | None, _file(about="A SimAI.conf; by default its shipped values.")
+    ] = None,
+    model: Annotated[
+        Literal["fluid", "packet"],
+        typer.Option(help="packet is slower, and follows queues, ECN, PFC and congestion control."),
+    ] = "fluid",
+    depends: Annotated[
+        Literal["parents", "prev-ranks", "prev-ids", "none"], typer.Option(help=_DEPENDS_HELP)
+    ] = "parents",
+    send_latency_ns: Annotated[
+        int,
+        typer.Option(metavar="NS", min=0, help="From a flow's start to its first byte."),
+    ] = 6000,
+    output: Annotated[
+        Path | None, _file("-o", "--output", about="Write each flow's times (.csv or .parquet).")
+    ] = None,
+    link_use: Annotated[
+        Path | None, _file(about="Write each link's use over time (.csv or .parquet).")
+    ] = None,
+    bin_ns: Annotated[
+        int | None,
+        typer.Option(metavar="NS", min=1, help="The time step of --link-use."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Replay a flow file on a fabric."""
+    if bin_ns and not link_use:
+        raise typer.BadParameter("It needs --link-use FILE.", param_hint="--bin-ns")
+    inputs = [flows, conf, Path(fabric), Path(fabric.rpartition(":")[0])]
+    _check_output(output, inputs)
+    _check_output(link_use, [*inputs, output])
+    from hta_replay.flows.simulation import simulate
+    from hta_replay.report.simulation import summarize, write_link_use, write_times
+    from hta_replay.report.simulation_screen import progress_bar, simulation_screen
+
+    with progress_bar() as on_progress:
+        result = simulate(
+            flows,
+            fabric,
+            conf=conf,
+            model=model,
+            depends=depends,
+            send_latency_ns=send_latency_ns,
+            link_use=link_use is not None,
+            bin_ns=bin_ns,
+            on_progress=on_progress,
+        )
+    if output:
+        write_times(result, output)
+    if link_use and result.link_use is not None:
+        write_link_use(result.link_use, link_use)
+    print_summary(summarize(result), simulation_screen, as_json)
+
+
+def _check_output(path: Path | None, taken: list[Path | None]) -> None:
+    if path is None:
+        return
+    try:
+        for other in filter(None, taken):
+            linked = path.exists() and other.exists() and path.samefile(other)
+            if linked or path.resolve() == other.resolve():
+                raise InputError(f"{path}: this run already uses that file. Choose another name.")
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise InputError(f"{path}: can't be written: {cause}.")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise InputError(f"{path}: can't be written: permission denied.")
+    except OSError as error:
+        raise InputError(f"{path}: can't be written: {error.strerror}.") from error
