@@ -12,9 +12,10 @@ from hta_replay.errors import InputError
 
 SEND_LATENCY_NS = 6000  # what SimAI puts between a flow's release and its first packet
 
-
-def _shipped(*values: float) -> BySpeed:
-    return tuple(zip((25e9, 50e9, 1e11, 2e11, 4e11, 8e11, 16e11, 24e11), values, strict=True))
+_SPEEDS = 25e9, 50e9, 100e9, 200e9, 400e9, 800e9, 1600e9, 2400e9
+_KMIN_KB = tuple(zip(_SPEEDS, (100, 200, 400, 300, 800, 1600, 600, 1200), strict=True))
+_KMAX_KB = tuple(zip(_SPEEDS, (400, 800, 1600, 1200, 3200, 6400, 2400, 4800), strict=True))
+_PMAX = tuple(zip(_SPEEDS, (0.2, 0.2, 0.2, 0.8, 0.2, 0.2, 0.2, 0.2), strict=True))
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class NetworkConf:
     # Switches
     buffer_mib: int = 512
     marks_ecn: bool = True
-    kmin_kb: BySpeed = _shipped(100, 200, 400, 300, 800, 1600, 600, 1200)
-    kmax_kb: BySpeed = _shipped(400, 800, 1600, 1200, 3200, 6400, 2400, 4800)
-    pmax: BySpeed = _shipped(0.2, 0.2, 0.2, 0.8, 0.2, 0.2, 0.2, 0.2)
+    kmin_kb: BySpeed = _KMIN_KB
+    kmax_kb: BySpeed = _KMAX_KB
+    pmax: BySpeed = _PMAX
     ignored_keys: tuple[str, ...] = ()  # of the file that this was read from
 
     @property

@@ -1,0 +1,103 @@
+"""Run a plan packet by packet."""
+
+import numpy as np
+
+from hta_replay.engine.conf import NetworkConf
+from hta_replay.engine.packet.cautions import cautions
+from hta_replay.engine.packet.loop import run_slice
+from hta_replay.engine.packet.setup import empty_network, with_room
+from hta_replay.engine.packet.state import Network
+from hta_replay.engine.plan import Congestion, Flows, LinkUse, Plan, Schedule, Watch
+from hta_replay.engine.tasks import Tasks, unstarted_tasks
+from hta_replay.errors import InputError
+from hta_replay.fabric.model import Fabric
+from hta_replay.fabric.routing import Router, build_router, hop_counts
+
+MOST_PACKETS = 10**10
+MOST_EVENTS_AT_ONCE = 1 << 26
+MOST_USE_ROWS = 1 << 26
+_LONGEST_FLOW_NS = 1e17
+_EVENTS_PER_SLICE = 1 << 21  # between two reports of progress, or chances for Ctrl-C
+
+
+def run_packets(
+    plan: Plan, fabric: Fabric, conf: NetworkConf, watch: Watch, seed: int = 0
+) -> Schedule:
+    """`seed` decides which packets get an ECN mark. `ideal_ns` is left at 0."""
+    flows, tasks = plan.flows, unstarted_tasks(plan)
+    router = build_router(fabric, flows.source, flows.destination)
+    _check_flows(flows, router, conf)
+    net = empty_network(flows, fabric, router, conf, watch.bin_ns, seed)
+    net = _run(net, tasks, router, flows, watch)
+    _check_finished(net, tasks, fabric, conf)
+    ports = net.ports
+    return Schedule(
+        tasks.start_ns,
+        tasks.end_ns,
+        ideal_ns=np.zeros(len(flows.task), dtype=np.int64),
+        link_bytes=ports["sent_bytes"].astype(np.float64),
+        link_use=_link_use(net) if watch.bin_ns else None,
+        congestion=Congestion(*(ports[name].copy() for name in Congestion._fields)),
+        cautions=tuple(cautions(net, fabric, conf)),
+    )
+
+
+def _run(net: Network, tasks: Tasks, router: Router, flows: Flows, watch: Watch) -> Network:
+    latency_ns = np.array(flows.latency_ns, dtype=np.int64)
+    total_bytes = int(net.senders["size"].sum())
+    begins = goes_on = True
+    while goes_on:
+        _check_room(net)
+        net = with_room(net)
+        net.globals["events_left"] = _EVENTS_PER_SLICE
+        goes_on, begins = run_slice(net, tasks, router, latency_ns, begins), False
+        if watch.on_progress:
+            delivered_bytes = int(net.globals["delivered_bytes"][0])
+            watch.on_progress(delivered_bytes / total_bytes if total_bytes else 1.0)
+    return net
+
+
+def _check_flows(flows: Flows, router: Router, conf: NetworkConf) -> None:
+    hops = hop_counts(router)
+    if not hops.all():
+        source, destination = flows.source[hops.argmin()], flows.destination[hops.argmin()]
+        raise InputError(f"The fabric has no path from node {source} to node {destination}.")
+    packets = flows.size_bytes.sum() / conf.payload_bytes
+    if not packets <= MOST_PACKETS:
+        raise InputError(
+            f"The flows make {packets:.3g} packets, and the packet model takes {MOST_PACKETS:.0e} "
+            "at most, which is hours of work. Use the fluid model."
+        )
+    if not (np.maximum(flows.size_bytes, 1) / _LONGEST_FLOW_NS < flows.max_bytes_per_ns).all():
+        raise InputError("A flow's rate is capped so low that it would take years. Raise its cap.")
+
+
+def _check_room(net: Network) -> None:
+    run = net.globals
+    own_events = len(net.ports) + len(net.senders)
+    if len(net.events) - own_events - run["spare_events"][0] > MOST_EVENTS_AT_ONCE:
+        raise InputError(
+            f"Over {MOST_EVENTS_AT_ONCE:,} packets are under way at once, too many for the packet "
+            "model. Use a window (HAS_WIN 1) or a smaller BUFFER_SIZE, or the fluid model."
+        )
+    if run["use_rows"][0] + run["use_rows_per_event"][0] > MOST_USE_ROWS:
+        raise InputError(f"Link use would have over {MOST_USE_ROWS:,} rows. Take longer bins.")
+
+
+def _check_finished(net: Network, tasks: Tasks, fabric: Fabric, conf: NetworkConf) -> None:
+    if (paused := np.flatnonzero(net.ports["paused"])).size:
+        stuck = (net.senders["acknowledged"] < net.senders["size"]).sum()
+        raise InputError(
+            f"PFC deadlock at {net.globals['now'][0]:,} ns: {len(paused):,} links, such as node "
+            f"{fabric.link_from[paused[0]]} to node {fabric.link_to[paused[0]]}, are paused for "
+            f"good, and {stuck:,} flows can't finish. The routes wait for each other's buffers in "
+            f"a cycle. Raise BUFFER_SIZE (now {conf.buffer_mib}), or use the fluid model."
+        )
+    if tasks.waits_for.any():
+        raise ValueError(f"The plan has a cycle, for which task {tasks.waits_for.argmax()} waits.")
+
+
+def _link_use(net: Network) -> LinkUse:
+    link, number, size = (net.use[name][: net.globals["use_rows"][0]] for name in LinkUse._fields)
+    order = np.argsort(link, kind="stable")
+    return LinkUse(link[order], number[order], size[order])

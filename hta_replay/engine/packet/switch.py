@@ -1,0 +1,98 @@
+"""Forwarding: a switch's shared buffer, its PFC frames and its ECN marks."""
+
+from hta_replay.engine.packet import hpcc
+from hta_replay.engine.packet.agenda import new_event
+from hta_replay.engine.packet.link import transmit
+from hta_replay.engine.packet.state import DATA, PFC_FRAME, Buffer, Globals, Network, Port
+from hta_replay.engine.packet.tables import called, inlined, signed, unsigned
+
+RESERVED_BYTES = 4096  # for each port, outside the shared buffer
+FRAME_BYTES = 43
+_RESUME_MARGIN_BYTES = 3072
+
+
+@inlined
+def admit(net: Network, came_by: int, size: int) -> bool:
+    """Find room for a packet that has arrived. Returns whether its link must now be paused."""
+    port = net.ports[came_by]
+    buffer = net.buffers[port.buffer]
+    shared = port.held_bytes + size - RESERVED_BYTES
+    if shared > _threshold(port, buffer):
+        port.headroom_bytes += size
+        # ns-3 drops this packet, and has no timer to send it again.
+        port.overflows += port.headroom_bytes > port.headroom_limit
+    else:
+        port.held_bytes += size
+        buffer.shared_free_bytes -= min(size, max(shared, 0))
+    full = port.headroom_bytes > 0 or _shared_bytes(port) >= _threshold(port, buffer)
+    return full and port.into_switch and not port.pause_sent
+
+
+@inlined
+def free_room(net: Network, came_by: int, size: int) -> bool:
+    """Of a packet that is leaving. Returns whether the link that it came by may now resume."""
+    port = net.ports[came_by]
+    buffer = net.buffers[port.buffer]
+    from_headroom = min(port.headroom_bytes, size)
+    buffer.shared_free_bytes += min(size - from_headroom, _shared_bytes(port))
+    port.headroom_bytes -= from_headroom
+    port.held_bytes -= size - from_headroom
+    if not port.pause_sent or port.headroom_bytes:
+        return False
+    shared = _shared_bytes(port)
+    return shared == 0 or shared + _RESUME_MARGIN_BYTES <= _threshold(port, buffer)
+
+
+@inlined
+def _shared_bytes(port: Port) -> int:
+    return max(port.held_bytes - RESERVED_BYTES, 0)
+
+
+@inlined
+def _threshold(port: Port, buffer: Buffer) -> int:
+    return buffer.shared_free_bytes >> port.threshold_shift
+
+
+@called
+def toggle_pause(net: Network, link: int) -> None:
+    """Tell the port that sends into `link` to pause, or to resume, by a frame the other way."""
+    port, back = net.ports[link], link ^ 1
+    port.pause_sent = not port.pause_sent
+    port.pfc_pauses += port.pause_sent
+    net.ports[back].frames_waiting += 1
+    if not net.ports[back].busy:
+        transmit(net, back, next_frame(net, back))
+
+
+@inlined
+def next_frame(net: Network, link: int) -> int:
+    net.ports[link].frames_waiting -= 1
+    frame = new_event(net, PFC_FRAME, link ^ 1)
+    net.events[frame].size = FRAME_BYTES
+    return frame
+
+
+@inlined
+def report_queue(net: Network, port: Port, packet: int) -> None:
+    """Write into a leaving packet what it tells its sender of the queue behind it."""
+    run, event = net.globals[0], net.events[packet]
+    if port.queue_bytes > port.kmin_bytes and event.kind == DATA and _draws_mark(run, port):
+        event.marked = True
+        port.ecn_marks += 1
+    if run.hpcc and event.kind == DATA:
+        hpcc.stamp(net, port, packet)
+
+
+@inlined
+def _draws_mark(run: Globals, port: Port) -> bool:
+    if port.queue_bytes > port.kmax_bytes:
+        return True
+    filled = (port.queue_bytes - port.kmin_bytes) / (port.kmax_bytes - port.kmin_bytes)
+    return _uniform(run) < port.pmax * filled
+
+
+@inlined
+def _uniform(run: Globals) -> float:
+    """Knuth's 64-bit congruential generator. numba's own has one state for the whole process."""
+    run.random_state = run.random_state * 6364136223846793005 + 1442695040888963407
+    return signed(unsigned(run.random_state) >> unsigned(11)) / 2.0**53
