@@ -8,6 +8,13 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Records = NDArray[Any]  # a structured array, whose fields compiled code reads as attributes
+Record = Any
+
+
+def records(count: int, **fields: type) -> Records:
+    """Zeroed. What is used together lies together, which spares cache misses."""
+    return np.zeros(count, dtype=np.dtype(list(fields.items()), align=True))
 
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:

@@ -1,4 +1,4 @@
-"""The decorator for functions that numba compiles, and the notice that it is doing so."""
+"""The decorators for functions that numba compiles, and the notice that it is doing so."""
 
 import logging
 from collections.abc import Callable
@@ -9,13 +9,35 @@ from numba.core import event
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Counting references to every array of a named tuple at each call costs more than most bodies do.
+_LEAN = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
 
 def compiled(function: _Function) -> _Function:
     """Compile on first call. numba caches beside the source, or else in the user's cache folder."""
+    return _cached(function)
+
+
+def lean(function: _Function) -> _Function:
+    """`compiled` for hot code that allocates nothing, and calls only `lean` and `inlined` code."""
+    return _cached(function, **_LEAN)
+
+
+def inlined(function: _Function) -> _Function:
+    """`lean` for a helper that only compiled code calls: Python must not."""
+    return cast(_Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_LEAN)(function))
+
+
+def view(function: _Function) -> _Function:
+    """For a helper that returns part of an array, which `lean` code can't: it is pasted in."""
+    return cast(_Function, numba.njit(inline="always")(function))
+
+
+def _cached(function: _Function, **options: object) -> _Function:
     try:
-        return cast(_Function, numba.njit(cache=True)(function))
+        return cast(_Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # neither place can be written
-        return cast(_Function, numba.njit(function))
+        return cast(_Function, numba.njit(**options)(function))
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]

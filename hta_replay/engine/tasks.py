@@ -3,14 +3,14 @@
 A fixed task is settled as soon as its predecessors are; only flows need the model's clock.
 """
 
-from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
 
 from hta_replay.arrays import Ints, by_key
-from hta_replay.compiled import compiled
+from hta_replay.compiled import compiled, inlined, lean
 from hta_replay.engine.plan import Plan
+from hta_replay.errors import InputError
 
 _FIXED = -1
 
@@ -28,6 +28,9 @@ class Tasks(NamedTuple):
     delay_ns: Ints
     # By flow
     flow_task: Ints
+    # Scratch
+    ready: Ints  # a stack of tasks that wait for nothing more
+    freed: Ints  # the flows whose start the last call fixed
 
 
 def unstarted_tasks(plan: Plan) -> Tasks:
@@ -42,44 +45,72 @@ def unstarted_tasks(plan: Plan) -> Tasks:
         waits_for=np.bincount(edges.after, minlength=count),
         flow=flow_of_task,
         first_edge=first_edge,
-        successor=edges.after[order],
-        delay_ns=edges.delay_ns[order],
+        successor=np.asarray(edges.after[order], dtype=np.int64),
+        delay_ns=np.asarray(edges.delay_ns[order], dtype=np.int64),
         flow_task=np.array(plan.flows.task, dtype=np.int64),
+        ready=np.empty(count, dtype=np.int64),
+        freed=np.empty(len(plan.flows.task), dtype=np.int64),
     )
+
+
+def refuse_cycle(tasks: Tasks) -> None:
+    """Call when the run has come to rest."""
+    if tasks.waits_for.any():
+        task = np.flatnonzero(tasks.waits_for)[0]
+        raise InputError(f"The plan has a cycle, for which task {task} waits.")
 
 
 @compiled
 def first_flows(tasks: Tasks) -> list[int]:
     """Settle all that waits for no flow. Returns the flows whose start is then known, in order."""
-    return _settle(tasks, [task for task in range(len(tasks.flow)) if tasks.waits_for[task] == 0])
+    return sorted(tasks.freed[: free_first(tasks)])
 
 
 @compiled
 def finish_flow(tasks: Tasks, flow: int, end_ns: int) -> list[int]:
     """Returns the flows whose start is now known, in order."""
-    ready = [0 for _ in range(0)]  # numba takes an empty list's type from its items
-    _finish(tasks, tasks.flow_task[flow], end_ns, ready)
+    return sorted(tasks.freed[: free_after(tasks, flow, end_ns)])
+
+
+@lean
+def free_first(tasks: Tasks) -> int:
+    """`first_flows` without a list: returns how many now stand in `tasks.freed`, in no order."""
+    ready = 0
+    for task in range(len(tasks.flow) - 1, -1, -1):
+        if tasks.waits_for[task] == 0:
+            tasks.ready[ready] = task
+            ready += 1
     return _settle(tasks, ready)
 
 
-@compiled
-def _settle(tasks: Tasks, ready: list[int]) -> list[int]:
-    flows = [0 for _ in range(0)]
+@lean
+def free_after(tasks: Tasks, flow: int, end_ns: int) -> int:
+    """The same for `finish_flow`."""
+    return _settle(tasks, _finish(tasks, tasks.flow_task[flow], end_ns, 0))
+
+
+@inlined
+def _settle(tasks: Tasks, ready: int) -> int:
+    freed = 0
     while ready:
-        task = ready.pop()
+        ready -= 1
+        task = tasks.ready[ready]
         if tasks.flow[task] == _FIXED:
-            _finish(tasks, task, tasks.start_ns[task] + tasks.duration_ns[task], ready)
+            ready = _finish(tasks, task, tasks.start_ns[task] + tasks.duration_ns[task], ready)
         else:
-            heappush(flows, tasks.flow[task])
-    return [heappop(flows) for _ in range(len(flows))]
+            tasks.freed[freed] = tasks.flow[task]
+            freed += 1
+    return freed
 
 
-@compiled
-def _finish(tasks: Tasks, task: int, end_ns: int, ready: list[int]) -> None:
+@inlined
+def _finish(tasks: Tasks, task: int, end_ns: int, ready: int) -> int:
     tasks.end_ns[task] = end_ns
     for edge in range(tasks.first_edge[task], tasks.first_edge[task + 1]):
         successor = tasks.successor[edge]
         tasks.start_ns[successor] = max(tasks.start_ns[successor], end_ns + tasks.delay_ns[edge])
         tasks.waits_for[successor] -= 1
         if tasks.waits_for[successor] == 0:
-            ready.append(successor)
+            tasks.ready[ready] = successor
+            ready += 1
+    return ready

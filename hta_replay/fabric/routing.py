@@ -1,18 +1,24 @@
-"""Shortest paths, with the same ECMP choice as SimAI's ns-3 makes for the same flow."""
+"""Shortest paths, with the same ECMP choice as SimAI's ns-3 makes for the same flow.
+
+The last two hops are read off the destination's own links. Before them a table of distances leads
+the way, with one row for all the destinations that hang on the same switches.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from hta_replay.arrays import Flags, Ints, by_key
-from hta_replay.compiled import compiled
+from hta_replay.arrays import Flags, Ints, by_key, spread
+from hta_replay.compiled import inlined, lean
+from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric, NodeKind
 
 DESTINATION_PORT = 100
 _FIRST_SOURCE_PORT = 10_000
 _FIRST_ADDRESS = 0x0B000001
 _NIC_SEED = 0x8BADF00D
-_UNREACHED = 255
+_MOST_HOPS = 254
+_NONE = -1
 _WORD = 0xFFFFFFFF
 
 
@@ -21,11 +27,13 @@ class Router(NamedTuple):
     is_gpu: Flags
     is_nvswitch: Flags
     first_out: Ints
+    first_to_gpu: Ints
     table_row: Ints  # in `hops_to`, for the ends of flows
-    # The links out of each node, by descending neighbour
+    # The links out of each node: to switches, then to GPUs, each by descending neighbour
     out_link: Ints
     out_node: Ints
-    hops_to: Ints  # [row of the destination, node]
+    hops_to: Ints  # [row of the destination, switch]; 0 where there is no path
+    candidates: Ints  # scratch
     # By flow, and by ordered pair of ends
     source: Ints
     destination: Ints
@@ -35,38 +43,93 @@ class Router(NamedTuple):
 
 def build_router(fabric: Fabric, source: Ints, destination: Ints) -> Router:
     """For one run of flows between these nodes."""
-    nodes = len(fabric.node_kind)
+    nodes, is_gpu = len(fabric.node_kind), fabric.node_kind == NodeKind.GPU
+    source, destination = np.array(source, dtype=np.int64), np.array(destination, dtype=np.int64)
+    bundle = 2 * fabric.link_from + is_gpu[fabric.link_to]
+    keys = bundle * nodes + (nodes - 1 - fabric.link_to)
     # Of parallel links, only the last carries traffic.
-    keys = fabric.link_from * nodes + (nodes - 1 - fabric.link_to)
     out_link = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
-    ends = np.union1d(source, destination).astype(np.int64)
-    table_row = np.full(nodes, -1)
-    table_row[ends] = np.arange(len(ends))
+    first = by_key(bundle[out_link], 2 * nodes)[0]
+    first_out, first_to_gpu = first[::2].copy(), first[1::2].copy()
+    out_node = fabric.link_to[out_link]
+    ends = np.flatnonzero(np.bincount(np.append(source, destination), minlength=nodes))
+    table_row = np.full(nodes, _NONE)
+    row_end, table_row[ends] = _group_by_switches(ends, first_out, first_to_gpu, out_node)
     pairs, pair = np.unique(source * nodes + destination, return_inverse=True)
     router = Router(
-        is_gpu=fabric.node_kind == NodeKind.GPU,
+        is_gpu=is_gpu,
         is_nvswitch=fabric.node_kind == NodeKind.NVSWITCH,
-        first_out=by_key(fabric.link_from[out_link], nodes)[0],
+        first_out=first_out,
+        first_to_gpu=first_to_gpu,
         table_row=table_row,
         out_link=out_link,
-        out_node=fabric.link_to[out_link],
-        hops_to=np.full((len(ends), nodes), _UNREACHED, dtype=np.uint8),
-        source=np.array(source, dtype=np.int64),
-        destination=np.array(destination, dtype=np.int64),
+        out_node=out_node,
+        hops_to=np.zeros((len(row_end), nodes), dtype=np.uint8),
+        candidates=np.zeros(nodes + 1, dtype=np.int64),
+        source=source,
+        destination=destination,
         pair=pair,
         ports_taken=np.zeros(len(pairs), dtype=np.int64),
     )
-    _measure_distances(router, ends)
+    _measure_distances(router, row_end)
     return router
+
+
+def _group_by_switches(
+    ends: Ints, first_out: Ints, first_to_gpu: Ints, out_node: Ints
+) -> tuple[Ints, Ints]:
+    """One end of each group, and each end's group. Switches that join only GPUs don't count."""
+    switches = first_to_gpu - first_out[:-1]
+    end, place = spread(switches[ends])
+    switch = out_node[first_out[ends][end] + place]
+    hangs_on = np.full((len(ends), switches[ends].max(initial=1)), _NONE, dtype=np.int32)
+    hangs_on[end, place] = np.where(switches[switch] > 0, switch, _NONE)
+    _, example, group = np.unique(hangs_on, axis=0, return_index=True, return_inverse=True)
+    return ends[example], group.ravel()
+
+
+@lean
+def _measure_distances(router: Router, row_end: Ints) -> None:
+    """Breadth first from each end, over switches alone; every cable runs both ways."""
+    frontier = router.candidates
+    for row in range(len(row_end)):
+        hops = router.hops_to[row]
+        frontier[0], done, count = row_end[row], 0, 1
+        while done < count:
+            node = frontier[done]
+            further = hops[node] + 1
+            for place in range(router.first_out[node], router.first_to_gpu[node]):
+                other = router.out_node[place]
+                leads_on = router.first_to_gpu[other] > router.first_out[other]
+                if leads_on and hops[other] == 0 and further < _MOST_HOPS:
+                    hops[other], frontier[count] = further, other
+                    count += 1
+            done += 1
 
 
 def hop_counts(router: Router) -> Ints:
     """Of each flow's path, whichever it takes. 0 if it has none, or ends where it starts."""
-    hops = router.hops_to[router.table_row[router.destination], router.source].astype(np.int64)
-    return np.where(hops == _UNREACHED, 0, hops)
+    hops = np.zeros(len(router.source), dtype=np.int64)
+    _count_hops(router, hops)
+    return hops
 
 
-@compiled
+def first_hops(router: Router) -> Ints:
+    """Where each flow's hops begin if those of all flows stand in a row, and where the row ends."""
+    hops = hop_counts(router)
+    if not hops.all():
+        source, destination = router.source[hops.argmin()], router.destination[hops.argmin()]
+        raise InputError(f"The fabric has no path from node {source} to {destination}.")
+    return np.append(0, np.cumsum(hops))
+
+
+@lean
+def _count_hops(router: Router, hops: Ints) -> None:
+    for flow in range(len(hops)):
+        hops[flow] = _distance(router, router.source[flow], router.destination[flow])
+
+
+@lean
 def route_flow(router: Router, flow: int, data_links: Ints, ack_links: Ints) -> None:
     """Call once a flow, in order of release, which decides its source port and so its paths.
 
@@ -75,45 +138,95 @@ def route_flow(router: Router, flow: int, data_links: Ints, ack_links: Ints) -> 
     port = (_FIRST_SOURCE_PORT + router.ports_taken[router.pair[flow]]) & 0xFFFF
     router.ports_taken[router.pair[flow]] += 1
     source, destination = router.source[flow], router.destination[flow]
-    _walk(router, source, destination, port | DESTINATION_PORT << 16, data_links)
-    _walk(router, destination, source, DESTINATION_PORT | port << 16, ack_links)
+    hops = _distance(router, source, destination)
+    _walk(router, source, destination, port | DESTINATION_PORT << 16, data_links[:hops])
+    _walk(router, destination, source, DESTINATION_PORT | port << 16, ack_links[:hops])
 
 
-@compiled
-def route_all(router: Router, first_hop: Ints) -> Ints:
-    """The data links of all flows in a row, as if they were released in order."""
-    links = np.empty(first_hop[-1], dtype=np.int64)
-    unused = np.empty(_UNREACHED, dtype=np.int64)
+@lean
+def route_all(router: Router, first_hop: Ints, data_links: Ints, ack_links: Ints) -> None:
+    """Fill in the links of all flows in a row, as if they were released in order."""
     for flow in range(len(router.source)):
-        route_flow(router, flow, links[first_hop[flow] :], unused)
-    return links
+        route_flow(router, flow, data_links[first_hop[flow] :], ack_links[first_hop[flow] :])
 
 
-@compiled
+@inlined
+def _distance(router: Router, source: int, destination: int) -> int:
+    if source == destination:
+        return 0
+    if _place_of(router, source, destination) != _NONE:
+        return 1
+    least = 0
+    for place in range(router.first_out[source], router.first_to_gpu[source]):
+        switch = router.out_node[place]
+        if _place_of(router, destination, switch) != _NONE:
+            return 2
+        hops = int(router.hops_to[router.table_row[destination], switch])
+        if hops and (least == 0 or hops + 1 < least):
+            least = hops + 1
+    return least
+
+
+@inlined
 def _walk(router: Router, source: int, destination: int, ports: int, links: Ints) -> None:
-    hops = router.hops_to[router.table_row[destination]]
     node = source
-    for hop in range(hops[source]):
-        places = range(router.first_out[node], router.first_out[node + 1])
-        nearer = nvswitches = 0
-        for place in places:
-            other = router.out_node[place]
-            if hops[other] == hops[node] - 1 and (other == destination or not router.is_gpu[other]):
-                nearer += 1
-                nvswitches += router.is_nvswitch[other]
+    for hop in range(len(links) - 1):
+        if hop < len(links) - 2:
+            count = _links_by_table(router, node, destination, len(links) - 1 - hop)
+        else:
+            count = _links_to_neighbours(router, node, destination)
         seed = _NIC_SEED if router.is_gpu[node] else node
-        choice = flow_hash(source, destination, ports, seed) % (nvswitches or nearer)
-        for place in places:
-            other = router.out_node[place]
-            if hops[other] == hops[node] - 1 and (other == destination or not router.is_gpu[other]):
-                choice -= not nvswitches or router.is_nvswitch[other]
-                if choice < 0:
-                    links[hop] = router.out_link[place]
-                    node = other
-                    break
+        place = _choose(router, count, flow_hash(source, destination, ports, seed))
+        links[hop], node = router.out_link[place], router.out_node[place]
+    if len(links):
+        way_back = router.out_link[_place_of(router, destination, node)]
+        links[-1] = way_back ^ 1
 
 
-@compiled
+@inlined
+def _links_by_table(router: Router, node: int, destination: int, hops: int) -> int:
+    """List as candidates the links from `node` to switches `hops` from the destination."""
+    count, hops_to = 0, router.hops_to[router.table_row[destination]]
+    for place in range(router.first_out[node], router.first_to_gpu[node]):
+        router.candidates[count] = place
+        count += hops_to[router.out_node[place]] == hops
+    return count
+
+
+@inlined
+def _links_to_neighbours(router: Router, node: int, destination: int) -> int:
+    """List as candidates the links from `node` to the destination's own switches."""
+    count = 0
+    for place in range(router.first_out[destination], router.first_to_gpu[destination]):
+        router.candidates[count] = _place_of(router, node, router.out_node[place])
+        count += router.candidates[count] != _NONE
+    return count
+
+
+@inlined
+def _choose(router: Router, count: int, hashed: int) -> int:
+    """Where some candidates lead to NVSwitches, the others are out."""
+    nvswitches = 0
+    for place in router.candidates[:count]:
+        if router.is_nvswitch[router.out_node[place]]:
+            router.candidates[nvswitches] = place
+            nvswitches += 1
+    return int(router.candidates[hashed % (nvswitches or count)])
+
+
+@inlined
+def _place_of(router: Router, node: int, other: int) -> int:
+    """Of the link from `node` to `other` among the links out, by bisection."""
+    low, high = router.first_out[node], router.first_to_gpu[node]
+    if router.is_gpu[other]:
+        low, high = high, router.first_out[node + 1]
+    while high - low > 1:
+        middle = (low + high) >> 1
+        low, high = (middle, high) if router.out_node[middle] >= other else (low, middle)
+    return int(low) if low < high and router.out_node[low] == other else _NONE
+
+
+@lean
 def flow_hash(source: int, destination: int, ports: int, seed: int) -> int:
     """MurmurHash3 (x86, 32 bits) of the two addresses and ports; no library's runs under numba."""
     state = seed
@@ -126,24 +239,9 @@ def flow_hash(source: int, destination: int, ports: int, seed: int) -> int:
     return state ^ state >> 16
 
 
-@compiled
+@inlined
 def _rotate(word: int, bits: int) -> int:
     return (word << bits | word >> (32 - bits)) & _WORD
-
-
-@compiled
-def _measure_distances(router: Router, ends: Ints) -> None:
-    """Breadth first from each end; every cable runs both ways."""
-    for row in range(len(ends)):
-        hops = router.hops_to[row]
-        hops[ends[row]] = 0
-        frontier = [ends[row]]
-        for node in frontier:
-            for other in router.out_node[router.first_out[node] : router.first_out[node + 1]]:
-                if hops[other] == _UNREACHED and hops[node] + 1 < _UNREACHED:
-                    hops[other] = hops[node] + 1
-                    if not router.is_gpu[other]:
-                        frontier.append(other)
 
 
 class Routes(NamedTuple):
@@ -153,16 +251,15 @@ class Routes(NamedTuple):
     hop_flow: Ints
     hop_link: Ints
     latency_ns: Ints  # of each flow's whole path
+    hop_ack_link: Ints  # the way back, from destination to source
 
 
 def find_routes(fabric: Fabric, source: Ints, destination: Ints) -> Routes:
     """The paths that these flows take if they are released in this order."""
     router = build_router(fabric, source, destination)
-    hops = hop_counts(router)
-    if not hops.all():
-        flow = hops.argmin()
-        raise ValueError(f"The fabric has no path from node {source[flow]} to {destination[flow]}.")
-    first_hop = np.append(0, np.cumsum(hops))
-    hop_flow, hop_link = np.repeat(np.arange(len(hops)), hops), route_all(router, first_hop)
-    latency = np.bincount(hop_flow, fabric.latency_ns[hop_link], minlength=len(hops))
-    return Routes(first_hop, hop_flow, hop_link, latency.astype(np.int64))
+    first_hop = first_hops(router)
+    hop_link, hop_ack_link = np.empty((2, first_hop[-1]), dtype=np.int64)
+    route_all(router, first_hop, hop_link, hop_ack_link)
+    hop_flow = np.repeat(np.arange(len(source)), np.diff(first_hop))
+    latency = np.bincount(hop_flow, fabric.latency_ns[hop_link], minlength=len(source))
+    return Routes(first_hop, hop_flow, hop_link, latency.astype(np.int64), hop_ack_link)

@@ -1,0 +1,1 @@
+"""The fluid network model: flows are rates, not packets, and share links max-min fairly."""

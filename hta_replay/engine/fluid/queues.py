@@ -1,0 +1,138 @@
+"""The switch queues that packets would have built. They change no rate; they lead to cautions.
+
+A sender keeps a window of bytes in flight. What the path does not hold waits at the port that
+holds the flow back, unless the flow is too short to get that far ahead.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hta_replay.arrays import Flags, Ints, Record, Records, records
+from hta_replay.compiled import inlined
+from hta_replay.engine.conf import NetworkConf
+from hta_replay.engine.fluid.network import Network, members_of, path_of
+from hta_replay.engine.framing import Framing
+from hta_replay.fabric.model import Fabric, NodeKind
+from hta_replay.fabric.routing import build_router, find_routes, hop_counts
+
+_NOTABLE_CHANGE = 1 / 8
+_PFC_RESERVE_BYTES = 4096
+_PFC_SHARE = 1 / 8  # of the free buffer, which one ingress port may fill
+
+
+class Queues(NamedTuple):
+    window_bytes: float
+    ports: Records  # by link
+    flows: Records
+
+
+def empty_queues(fabric: Fabric, conf: NetworkConf, framing: Framing) -> Queues:
+    ports = records(
+        len(fabric.link_from),
+        queues=np.bool_,  # a GPU's own link does not: its senders take turns
+        pauses=np.bool_,  # has ever
+        kmin_bytes=np.float64,
+        buffer_bytes=np.float64,
+        switch_ports=np.int64,
+        # The last estimate, and what it was made from
+        since_ns=np.int64,
+        wait_ns=np.float64,
+        marks=np.bool_,
+        level=np.float64,
+        sending=np.int64,
+        peak_bytes=np.float64,
+        # Integrals over time, up to `since_ns`
+        wait_integral=np.float64,
+        marking_ns=np.int64,
+        queue_bytes=np.float64,
+        would_pause=np.bool_,
+    )
+    kind, sender = fabric.node_kind[fabric.link_from], fabric.link_from
+    at_switch = kind == NodeKind.SWITCH
+    reserved = _PFC_RESERVE_BYTES + 3 * fabric.bytes_per_ns * fabric.latency_ns
+    shared = conf.buffer_mib * 2**20 - np.bincount(sender, reserved)[sender]
+    kmin = conf.ecn_thresholds(fabric.bits_per_s)[0]
+    ports["queues"], ports["switch_ports"] = kind != NodeKind.GPU, np.bincount(sender)[sender]
+    ports["kmin_bytes"] = np.where(at_switch & conf.marks_ecn, kmin, np.inf)
+    ports["buffer_bytes"] = np.where(at_switch, shared, np.inf)
+    flows = records(
+        len(framing.wire_bytes),
+        wire_bytes=np.float64,
+        wait_integral=np.float64,  # over its time in the network, on its way out and back
+        marking_ns=np.int64,
+    )
+    flows["wire_bytes"] = framing.wire_bytes
+    return Queues(_window_bytes(fabric, conf) if conf.has_window else np.inf, ports, flows)
+
+
+def _window_bytes(fabric: Fabric, conf: NetworkConf) -> float:
+    """ns-3 takes the largest bandwidth-delay product of any two GPUs; here one is the first."""
+    others = fabric.gpu_nodes
+    first = np.repeat(others[:1], len(others))
+    reached: Flags = hop_counts(build_router(fabric, first, others)) > 0
+    if not reached.any():
+        return np.inf
+    routes = find_routes(fabric, first[reached], others[reached])
+    rate = fabric.bytes_per_ns[routes.hop_link]
+    round_trip = 2 * routes.latency_ns + np.bincount(routes.hop_flow, conf.payload_bytes // rate)
+    product = round_trip * np.minimum.reduceat(rate, routes.first_hop[:-1])
+    return float(max(product.max(), conf.payload_bytes))
+
+
+@inlined
+def estimate_queue(queues: Queues, network: Network, tail_ns: Ints, index: int) -> None:
+    """Call after a link was settled."""
+    port, link = queues.ports[index], network.links[index]
+    level = min(link.level, link.capacity)
+    same_level = abs(level - port.level) <= _NOTABLE_CHANGE * level
+    same_flows = abs(link.sending - port.sending) <= _NOTABLE_CHANGE * link.sending
+    if not port.queues or (same_level and same_flows):
+        return
+    _integrate(port, network.state.now_ns)
+    queue, held = 0.0, 0
+    for number in members_of(network, link)[: link.listed if link.level < np.inf else 0]:
+        flow = network.flows[number]
+        if flow.rate == link.level:
+            offered = min(flow.max_rate, network.links[network.hop_link[flow.first_hop]].level)
+            ahead = queues.flows[number].wire_bytes * (1 - flow.rate / offered)
+            queue += max(0.0, min(ahead, queues.window_bytes - flow.rate * tail_ns[number]))
+            held += 1
+    from_one_port = queue / max(1, min(held, port.switch_ports - 1))
+    port.level, port.sending, port.queue_bytes = level, link.sending, queue
+    port.wait_ns, port.marks = queue / link.capacity, queue > port.kmin_bytes
+    port.would_pause = from_one_port > _PFC_SHARE * (port.buffer_bytes - queue)
+
+
+@inlined
+def note_entry(queues: Queues, network: Network, hop_ack_link: Ints, number: int) -> None:
+    _add_integrals(queues, network, hop_ack_link, number, -1)
+
+
+@inlined
+def note_exit(queues: Queues, network: Network, hop_ack_link: Ints, number: int) -> None:
+    _add_integrals(queues, network, hop_ack_link, number, 1)
+
+
+@inlined
+def _add_integrals(
+    queues: Queues, network: Network, hop_ack_link: Ints, number: int, sign: int
+) -> None:
+    flow, seen, now = network.flows[number], queues.flows[number], network.state.now_ns
+    for hop, index in enumerate(path_of(network, flow)):
+        out, back = queues.ports[index], queues.ports[hop_ack_link[flow.first_hop + hop]]
+        _integrate(out, now)
+        _integrate(back, now)
+        seen.wait_integral += sign * (out.wait_integral + back.wait_integral)
+        seen.marking_ns += sign * out.marking_ns
+
+
+@inlined
+def _integrate(port: Record, now: int) -> None:
+    """An estimate that is replaced within the same nanosecond counts for nothing."""
+    if port.wait_ns and now > port.since_ns:
+        port.wait_integral += port.wait_ns * (now - port.since_ns)
+        port.marking_ns += port.marks * (now - port.since_ns)
+        port.peak_bytes = max(port.peak_bytes, port.queue_bytes)
+        port.pauses |= port.would_pause
+    port.since_ns = now

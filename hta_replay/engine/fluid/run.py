@@ -1,0 +1,94 @@
+"""Set up a fluid run, drive its loop in slices, and gather the schedule."""
+
+import numpy as np
+
+from hta_replay.arrays import Floats, Ints
+from hta_replay.engine.conf import NetworkConf
+from hta_replay.engine.fluid.agenda import empty_agenda
+from hta_replay.engine.fluid.loop import Run, Transport, advance, begin
+from hta_replay.engine.fluid.meter import link_use, new_meter, take_rows
+from hta_replay.engine.fluid.network import Network, empty_network
+from hta_replay.engine.fluid.queues import empty_queues
+from hta_replay.engine.framing import frame
+from hta_replay.engine.plan import LinkUse, Plan, Schedule, Watch
+from hta_replay.engine.tasks import refuse_cycle, unstarted_tasks
+from hta_replay.fabric.model import Fabric
+from hta_replay.fabric.routing import build_router, find_routes, first_hops
+
+# Work is counted in events and visits to flows, so that a run repeats exactly on any machine.
+EXACT_WORK = 20_000_000
+EXACT_WORK_A_FLOW = 50
+SLACK = 0.01
+
+_SLICE_WORK = 1_000_000
+
+
+def run_fluid(plan: Plan, fabric: Fabric, conf: NetworkConf | None, watch: Watch) -> Schedule:
+    run, transport = (
+        _over_pipes(plan, fabric) if conf is None else _over_packets(plan, fabric, conf)
+    )
+    flows = run.network.flows
+    size_bytes = flows["bytes_left"].copy()
+    use = _drive(run, transport, watch, size_bytes)
+    refuse_cycle(run.tasks)
+    hop_bytes = np.repeat(size_bytes, flows["hops"])
+    link_bytes = np.bincount(run.network.hop_link, hop_bytes, minlength=len(fabric.link_from))
+    return Schedule(
+        start_ns=run.tasks.start_ns,
+        end_ns=run.tasks.end_ns,
+        ideal_ns=run.send_latency_ns + run.sending_ns + run.tail_ns,
+        link_bytes=link_bytes.astype(np.float64),
+        link_use=use,
+    )
+
+
+def _over_pipes(plan: Plan, fabric: Fabric) -> tuple[Run, None]:
+    """Paths go by the flows' order in the plan, so that a caller can know them in advance."""
+    flows, capacity = plan.flows, fabric.bytes_per_ns
+    routes = find_routes(fabric, flows.source, flows.destination)
+    network = empty_network(routes.first_hop, flows.size_bytes, flows.max_bytes_per_ns, capacity)
+    network.hop_link[:], network.flows["routed"] = routes.hop_link, True
+    slowest = np.minimum.reduceat(capacity[routes.hop_link], routes.first_hop[:-1])
+    sending_ns = flows.size_bytes / np.minimum(slowest, flows.max_bytes_per_ns) + 0.5
+    return _new_run(plan, network, sending_ns.astype(np.int64), routes.latency_ns), None
+
+
+def _over_packets(plan: Plan, fabric: Fabric, conf: NetworkConf) -> tuple[Run, Transport]:
+    router = build_router(fabric, plan.flows.source, plan.flows.destination)
+    framing = frame(plan.flows, fabric, conf)
+    first_hop = first_hops(router)
+    network = empty_network(first_hop, framing.wire_bytes, framing.max_rate, framing.capacity)
+    queues = empty_queues(fabric, conf, framing)
+    run = _new_run(plan, network, *np.zeros((2, len(network.flows)), dtype=np.int64))
+    return run, Transport(router, framing, np.zeros_like(network.hop_link), queues)
+
+
+def _new_run(plan: Plan, network: Network, sending_ns: Ints, tail_ns: Ints) -> Run:
+    latency_ns = np.array(plan.flows.latency_ns, dtype=np.int64)
+    agenda = empty_agenda(len(latency_ns))
+    return Run(unstarted_tasks(plan), agenda, network, latency_ns, sending_ns, tail_ns)
+
+
+def _drive(
+    run: Run, transport: Transport | None, watch: Watch, size_bytes: Floats
+) -> LinkUse | None:
+    """Between slices Python hears Ctrl-C, reports progress and decides on slack."""
+    network, state = run.network, run.network.state
+    meter = new_meter(watch.bin_ns, len(network.links))
+    exact_work = EXACT_WORK + EXACT_WORK_A_FLOW * len(size_bytes)
+    rows, done = [], False
+    begin(run)
+    while not done:
+        done = advance(run, transport, meter, int(state["work"]) + _SLICE_WORK)
+        if transport and not done and state["work"] > exact_work:
+            state["slack"] = SLACK
+        rows.append(take_rows(meter))
+        if watch.on_progress:
+            watch.on_progress(1.0 if done else _share_sent(network, size_bytes))
+    return link_use(meter, network, rows) if watch.bin_ns > 0 else None
+
+
+def _share_sent(network: Network, size_bytes: Floats) -> float:
+    flows = network.flows
+    since = flows["rate"] @ (network.state["now_ns"] - flows["since_ns"])
+    return float(np.clip(1 - (flows["bytes_left"].sum() - since) / max(size_bytes.sum(), 1), 0, 1))
