@@ -1,0 +1,115 @@
+"""Make patterns, and make patterns of patterns. Flows run between the members of a `Layout`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hta_replay.arrays import Flags, Ints, by_key, spread
+from hta_replay.flows.layout import Layout
+from hta_replay.flows.pattern import Connection, Pattern
+
+_NONE: Ints = np.zeros(0, dtype=np.int64)
+_FLOW_FIELDS = Pattern._fields.index("parent")
+
+
+def flows(
+    source: ArrayLike,
+    destination: ArrayLike,
+    share: ArrayLike,
+    channel: ArrayLike = 0,
+    step: ArrayLike = 0,
+    connection: Connection = Connection.RING,
+) -> Pattern:
+    """Flows that wait for nothing. The arguments broadcast, and are read row by row."""
+    columns = np.broadcast_arrays(source, destination, share, channel, step, int(connection))
+    types = np.int64, np.int64, np.float64, np.int64, np.int64, np.int64
+    flat = (column.astype(kind).ravel() for column, kind in zip(columns, types, strict=True))
+    return Pattern._make((*flat, _NONE, _NONE))
+
+
+def pick(pattern: Pattern, rows: Ints | Flags) -> Pattern:
+    """Some of the flows, without dependencies."""
+    return Pattern._make((*(column[rows] for column in pattern[:_FLOW_FIELDS]), _NONE, _NONE))
+
+
+def real(pattern: Pattern) -> Pattern:
+    """Without dependencies, and without the flows that are empty or stay where they are."""
+    return pick(pattern, (pattern.source != pattern.destination) & (pattern.share > 0))
+
+
+def waiting(pattern: Pattern, parent: Ints, child: Ints) -> Pattern:
+    return pattern._replace(
+        parent=np.append(pattern.parent, parent), child=np.append(pattern.child, child)
+    )
+
+
+def matches(left: Ints, right: Ints) -> tuple[Ints, Ints]:
+    """Every pair of places at which the two hold the same number, from 0 up."""
+    first, order = by_key(left, int(right.max(initial=0)) + 1)
+    in_right, nth = spread(np.diff(first)[right])
+    return order[first[right[in_right]] + nth], in_right
+
+
+def side_by_side(parts: Sequence[Pattern]) -> Pattern:
+    offsets = np.cumsum([0, *(len(part.source) for part in parts[:-1])])
+    moved = (
+        part._replace(parent=part.parent + offset, child=part.child + offset)
+        for part, offset in zip(parts, offsets, strict=True)
+    )
+    return Pattern._make(map(np.concatenate, zip(*moved, strict=True)))
+
+
+def in_sequence(stages: Sequence[Pattern]) -> Pattern:
+    """A flow waits for all that earlier stages bring to its source."""
+    whole = stages[0]
+    for stage in stages[1:]:
+        parent, child = matches(whole.destination, stage.source)
+        later = stage._replace(step=stage.step + whole.step.max(initial=-1) + 1)
+        whole = waiting(side_by_side([whole, later]), parent, child + len(whole.source))
+    return whole
+
+
+def backwards(pattern: Pattern) -> Pattern:
+    """The same run in reverse, which turns a spreading into a reduction."""
+    last = len(pattern.source) - 1
+    turned = pick(pattern, np.arange(last, -1, -1))
+    turned = turned._replace(
+        source=turned.destination,
+        destination=turned.source,
+        step=turned.step.max(initial=0) - turned.step,
+    )
+    return waiting(turned, last - pattern.child, last - pattern.parent)
+
+
+def in_chunks(pattern: Pattern, chunks: int) -> Pattern:
+    """Each chunk follows the one before it over every hop, so that the hops overlap."""
+    share, count = pattern.share / chunks, len(pattern.source)
+    copies = [pattern._replace(share=share, step=pattern.step + chunk) for chunk in range(chunks)]
+    earlier = np.arange(count * (chunks - 1))
+    return waiting(side_by_side(copies), earlier, earlier + count)
+
+
+def merged(pattern: Pattern) -> Pattern:
+    """One flow for each pair of ends, and no dependencies."""
+    pair = pattern.source * (pattern.destination.max(initial=0) + 1) + pattern.destination
+    _, first, inverse = np.unique(pair, return_index=True, return_inverse=True)
+    kept = pick(pattern, first)
+    share = np.bincount(inverse, pattern.share).astype(np.float64)
+    return kept._replace(share=share, step=np.zeros_like(kept.step))
+
+
+def on_rails(pattern: Pattern, layout: Layout) -> Pattern:
+    """PXN: a flow that would change rails first goes to its host's member on the other rail."""
+    sender, receiver = layout.ranks[pattern.source], layout.ranks[pattern.destination]
+    wanted = sender - sender % layout.gpus_per_host + receiver % layout.gpus_per_host
+    proxy = np.minimum(np.searchsorted(layout.ranks, wanted), layout.size - 1)
+    leaves = layout.domain[pattern.source] != layout.domain[pattern.destination]
+    split = leaves & (wanted != sender) & (layout.ranks[proxy] == wanted)
+    last = np.cumsum(1 + split) - 1
+    first = last - split
+    hops = pick(pattern, np.repeat(np.arange(len(split)), 1 + split))
+    hops.destination[first[split]] = hops.source[last[split]] = proxy[split]
+    hops.connection[last[split]] = Connection.PXN_INIT
+    hops = waiting(hops, last[pattern.parent], first[pattern.child])
+    return waiting(hops, first[split], last[split])

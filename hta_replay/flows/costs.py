@@ -1,0 +1,132 @@
+"""NCCL's time for a collective under one algorithm and protocol, on a network that never blocks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hta_replay.arrays import Floats
+from hta_replay.collectives.names import bus_factor
+from hta_replay.fabric.model import Hardware
+from hta_replay.flows import constants
+from hta_replay.flows.algorithms import CHAINS, PAIRWISE, laps_of
+from hta_replay.flows.constants import NETWORKS, PROTOCOLS, gpu_of
+from hta_replay.flows.layout import Layout
+from hta_replay.flows.loads import Load
+
+_RING, _TREE = 0, 1
+
+
+class Method(NamedTuple):
+    operation: str
+    algorithm: str
+    protocol: str
+
+
+class Cost(NamedTuple):
+    """A call takes `latency_ns(size) + size * ns_per_byte`."""
+
+    local_bytes: float  # of a link's capacity that one byte of payload takes
+    network_bytes: float
+    ns_per_byte: float
+    hops_ns: float  # the latency of an empty call
+    ramp_ns: float
+    overlap: float
+    least_ns: float
+
+    def latency_ns(self, size_bytes: Floats) -> Floats:
+        """All that is not transfer at the full rate: hops, and filling the pipeline."""
+        transfer = size_bytes * self.ns_per_byte
+        total = (self.hops_ns**self.overlap + transfer**self.overlap) ** (1 / self.overlap)
+        total += np.sqrt(self.ramp_ns * transfer)
+        latency: Floats = np.maximum(total, self.least_ns) - transfer
+        return latency
+
+
+def cost_of(method: Method, layout: Layout, load: Load, hardware: Hardware) -> Cost:
+    gpu = gpu_of(hardware)
+    local, network = _efficiencies(method, layout, hardware)
+    links_ns = max(load.local_ns / local, load.network_ns / network)
+    ns_per_byte = max(links_ns, _software_ns_per_byte(method, layout, hardware))
+    hops_us = _hops_us(method, layout, hardware)
+    cycles = method.algorithm == "ring" and method.operation not in CHAINS
+    fills = not cycles and method.algorithm not in PAIRWISE
+    ramp_us = constants.TREE_RAMP * hops_us if fills else gpu.ramp_us
+    overlap = constants.RING_OVERLAP if cycles and layout.domains > 1 else 1
+    return Cost(
+        1 / local,
+        1 / network,
+        ns_per_byte,
+        hops_us * 1e3,
+        ramp_us * 1e3,
+        overlap,
+        gpu.least_us * 1e3,
+    )
+
+
+def _efficiencies(method: Method, layout: Layout, hardware: Hardware) -> tuple[float, float]:
+    gpu, network = gpu_of(hardware), NETWORKS[hardware.network].efficiency
+    local = gpu.link_efficiency
+    if method.algorithm.startswith("nvls"):
+        local = gpu.nvls_efficiency or local
+    if hardware.nics_per_host < hardware.gpus_per_host:
+        network *= constants.SHARED_NIC_EFFICIENCY
+    both = PROTOCOLS[method.protocol].payload
+    if method.algorithm == "tree":
+        both *= constants.TREE_EFFICIENCY[layout.domains > 2]
+    elif method.algorithm == "nvls_tree":
+        both *= constants.TREE_EFFICIENCY[0]
+    elif method.algorithm == "pat":
+        both *= constants.PAT_EFFICIENCY
+    elif method.algorithm in PAIRWISE:
+        both *= constants.PAIRWISE_EFFICIENCY
+    return local * both, network * both
+
+
+def _software_ns_per_byte(method: Method, layout: Layout, hardware: Hardware) -> float:
+    """Limits that faster links would not lift."""
+    gpu = gpu_of(hardware)
+    if method.algorithm.startswith("nvls"):
+        return 1 / gpu.nvls_gbps
+    if method.protocol != "LL" or method.algorithm in PAIRWISE:
+        return 0
+    across = layout.domains > 1
+    bus_gbps = constants.LL_NETWORK_GBPS[layout.domains > 2] if across else gpu.ll_gbps
+    passes = 2 if method.algorithm == "tree" else _passes(method.operation, layout.size)
+    return passes / bus_gbps
+
+
+def _passes(operation: str, size: int) -> float:
+    return bus_factor("all_reduce" if operation == "barrier" else operation, size)
+
+
+def _hops_us(method: Method, layout: Layout, hardware: Hardware) -> float:
+    protocol, network = PROTOCOLS[method.protocol], NETWORKS[hardware.network]
+    simple = method.protocol == "Simple"
+    local = protocol.nvlink_hop_us if gpu_of(hardware).nvlink else protocol.pcie_hop_us
+    nic_us = network.latency_us * (2 if simple else 1)
+    remote = [hop + nic_us for hop in protocol.network_hop_us]
+    post_us = network.post_us * (3 if simple else 1) if layout.domains > 1 else 0
+    laps, levels = laps_of(method.operation), layout.domains.bit_length() - 1
+    crossings = layout.domains - 1
+    match method.algorithm:
+        case "tree":
+            hops = 2 * ((layout.widest - 1) * local[_TREE] + levels * remote[_TREE])
+            return protocol.base_us[_TREE] + hops
+        case "nvls" | "nvls_tree":
+            return constants.NVLS_US + 2 * levels * (constants.NVLS_TREE_HOP_US + nic_us)
+        case "pat":
+            hops = levels * remote[_TREE] + layout.size * constants.PAT_RANK_US
+        case "hierarchical":
+            hops = laps * (local[_RING] * (layout.widest > 1) + crossings * remote[_TREE])
+        case "ring" if method.operation in CHAINS:
+            hops = (layout.size - layout.domains) * local[_RING] + crossings * remote[_RING]
+        case "ring":
+            # With one member in each domain, nothing hides the network's latency.
+            outer = max(remote[_TREE if layout.widest == 1 else _RING], post_us)
+            inner = max(local[_RING], post_us)
+            hops = laps * ((layout.size - layout.domains) * inner + crossings * outer)
+        case _:
+            far = layout.size - int(layout.count.min())
+            posts = far if method.operation in ("all_to_all", "gather", "scatter") else 1
+            hops = local[_RING] + (remote[_TREE] + posts * post_us if far else 0)
+    return protocol.base_us[_RING] + hops

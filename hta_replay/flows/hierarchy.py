@@ -1,0 +1,44 @@
+"""Collectives in stages: inside each domain, and between the domains rail by rail.
+
+The buffer is cut into slices, and one member of each domain owns each. NVSwitch `k` of domain
+`d` is the end `layout.size + d * K + k`, where a domain has `K` of them.
+"""
+
+import numpy as np
+
+from hta_replay.arrays import Floats, Ints, spread
+from hta_replay.flows.compose import backwards, flows, in_sequence, real
+from hta_replay.flows.layout import Layout
+from hta_replay.flows.pattern import Connection, Pattern
+
+
+def owners(layout: Layout) -> Ints:
+    """[slice, domain]"""
+    return layout.first + np.arange(layout.widest)[:, None] % layout.count
+
+
+def staged(operation: str, spreading: Pattern, between: Pattern) -> Pattern:
+    """`spreading` takes each slice from its owner to the rest of the domain."""
+    before = [] if operation == "all_gather" else [backwards(spreading)]
+    after = [] if operation == "reduce_scatter" else [spreading]
+    return in_sequence([*before, between, *after])
+
+
+def spread_directly(layout: Layout) -> Pattern:
+    owner, nth = spread(layout.count[layout.domain])
+    return real(flows(owner, layout.first[layout.domain[owner]] + nth, _owned(layout)[owner]))
+
+
+def spread_by_switch(layout: Layout) -> Pattern:
+    """NVLS: the switch multicasts, and in the other direction it sums."""
+    member = np.flatnonzero(layout.count[layout.domain] > 1)[:, None]
+    count = layout.switches.shape[1]
+    nth = np.arange(count)
+    switch = layout.size + layout.domain[member] * count + nth
+    kind = Connection.NVLS if layout.domains == 1 else Connection.NVLS_TREE
+    up = flows(member, switch, _owned(layout)[member] / count, nth, connection=kind)
+    return in_sequence([up, flows(switch, member, 1 / count, nth, connection=kind)])
+
+
+def _owned(layout: Layout) -> Floats:
+    return np.bincount(owners(layout).ravel()) / layout.widest
