@@ -56,7 +56,7 @@ def simulate(
     """Replay a flow file on a fabric."""
     if bin_ns and not link_use:
         raise typer.BadParameter("It needs --link-use FILE.", param_hint="--bin-ns")
-    inputs = [flows, conf, Path(fabric), Path(fabric.rpartition(":")[0])]
+    inputs = [flows, conf, Path(fabric)]
     _check_output(output, inputs)
     _check_output(link_use, [*inputs, output])
     from hta_replay.flows.simulation import simulate
@@ -75,6 +75,8 @@ def simulate(
             bin_ns=bin_ns,
             on_progress=on_progress,
         )
+    for path in output, link_use:
+        _check_output(path, [*result.fabric.sources])  # known only now, as options can name files
     if output:
         write_times(result, output)
     if link_use and result.link_use is not None:

@@ -23,6 +23,7 @@ from hta_replay.flows.tables import (
     joined,
     to_arrow,
 )
+from hta_replay.trace.notices import count_of
 
 _VERSION_COLUMN = "format_version"
 _READ_COLUMNS = (*OWN_COLUMNS, "conn_type", _VERSION_COLUMN)
@@ -84,15 +85,40 @@ def _read_header(path: Path) -> tuple[list[str], str]:
 
 
 def _read_cells(path: Path, names: list[str], delimiter: str) -> tuple[pa.Table, Ints]:
-    """All as text, without blank rows; and the line on which each row begins."""
+    """All as text, without the header and blank rows; and the line on which each row begins."""
+    cells, blank, ragged = _parse(path, names, delimiter)
+    numbers = np.delete(np.arange(len(cells) + len(blank) + 1), [0, *blank])
+    breaks = np.zeros(len(cells) + 1, dtype=np.int64)  # inside the cells above each row
+    for name in set(names).difference(_READ_COLUMNS):
+        breaks[1:] += np.cumsum(pc.count_substring(cells[name], "\n").fill_null(0))
+    for row in ragged:
+        line = row.number + breaks[np.searchsorted(numbers, row.number)]
+        raise InputError(
+            f"{path}, line {line}: it has {count_of(row.actual_columns, 'field')}, and the header "
+            f"has {len(names)}. Complete or remove it, and put text with a {delimiter!r} in quotes."
+        )
+    lines = numbers + breaks[:-1]
+    if "\n" in str(cells[names[-1]][-1]) and not path.read_bytes().rstrip().endswith(b'"'):
+        raise InputError(f"{path}, line {lines[-1]}: a quote opens and never closes. Close it.")
+    filled = np.zeros(len(cells), dtype=bool)
+    for column in cells.columns:
+        filled |= np.asarray(pc.binary_length(column).fill_null(0)) > 0
+    cells, lines, filled = cells[1:], lines[1:], filled[1:]
+    return (cells, lines) if filled.all() else (cells.filter(filled), lines[filled])
+
+
+def _parse(
+    path: Path, names: list[str], delimiter: str
+) -> tuple[pa.Table, list[int], list[arrow_csv.InvalidRow]]:
+    """Also the first row of the wrong length, and the numbers of blank rows skipped before it."""
     blank: list[int] = []
     ragged: list[arrow_csv.InvalidRow] = []
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
-        if not row.text.strip(f" \t{delimiter}"):
-            blank.append(row.number)
-        elif not ragged:
+        if not ragged and row.text.strip(f" \t{delimiter}"):
             ragged.append(row)
+        elif not ragged:
+            blank.append(row.number)
         return "skip"
 
     cells = arrow_csv.read_csv(
@@ -113,27 +139,7 @@ def _read_cells(path: Path, names: list[str], delimiter: str) -> tuple[pa.Table,
             quoted_strings_can_be_null=False,
         ),
     )
-    row_numbers = np.delete(np.arange(1, len(cells) + len(blank) + 1), _before(blank, ragged))
-    breaks = np.zeros(len(cells) + 1, dtype=np.int64)
-    for name in set(names).difference(_READ_COLUMNS):
-        breaks[1:] += np.asarray(pc.count_substring(cells[name], "\n").fill_null(0))
-    breaks = np.cumsum(breaks)
-    for row in ragged:
-        line = row.number + breaks[np.searchsorted(row_numbers, row.number)]
-        raise InputError(
-            f"{path}, line {line}: it has {row.actual_columns} fields, and the header has "
-            f"{len(names)}. Complete or remove it, and put text with a {delimiter!r} in quotes."
-        )
-    filled = np.zeros(len(cells), dtype=bool)
-    for column in cells.columns:
-        filled |= np.asarray(pc.binary_length(column).fill_null(0)) > 0
-    cells, lines, filled = cells[1:], (row_numbers + breaks[:-1])[1:], filled[1:]
-    return (cells, lines) if filled.all() else (cells.filter(filled), lines[filled])
-
-
-def _before(blank: list[int], ragged: list[arrow_csv.InvalidRow]) -> list[int]:
-    """The indices of the blank rows, up to the first ragged one."""
-    return [number - 1 for number in blank if not ragged or number < ragged[0].number]
+    return cells, blank, ragged
 
 
 def _trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
