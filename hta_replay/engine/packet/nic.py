@@ -93,6 +93,6 @@ def _set_wake_up(net: Network, link: int, time_ns: int) -> None:
 
 @called
 def _hold_to_cap(net: Network, sender: Sender) -> None:
-    """With an event of its own, since ns-3's wake-up can leave a sender waiting for another's ACK."""
+    """By an event of its own: ns-3's wake-up can leave a sender waiting for another's ACK."""
     wait_for_cap(net.globals[0], sender)
     schedule(net, new_event(net, CAP_ALLOWS, sender.link), sender.cap_due_ns)

@@ -21,9 +21,9 @@ _EVENTS_PER_SLICE = 1 << 21  # between two reports of progress, or chances for C
 
 
 def run_packets(
-    plan: Plan, fabric: Fabric, conf: NetworkConf, watch: Watch, seed: int = 0
+    plan: Plan, fabric: Fabric, conf: NetworkConf, watch: Watch, seed: int = 1
 ) -> Schedule:
-    """`seed` decides which packets get an ECN mark. `ideal_ns` is left at 0."""
+    """`seed` is ns-3's run number, which decides the ECN marks. `ideal_ns` is left at 0."""
     flows, tasks = plan.flows, unstarted_tasks(plan)
     router = build_router(fabric, flows.source, flows.destination)
     _check_flows(flows, router, conf)

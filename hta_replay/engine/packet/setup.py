@@ -5,6 +5,7 @@ import numpy as np
 from hta_replay.arrays import Ints
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.packet import state
+from hta_replay.engine.packet.chance import seeded
 from hta_replay.engine.packet.link import FIRST_PORT_EVENT
 from hta_replay.engine.packet.roster import SLOTS_PER_FLOW
 from hta_replay.engine.packet.state import LONG_AGO, NEVER, PATH_END, PORT_FREE, Network
@@ -30,7 +31,6 @@ def empty_network(
         np.clip(np.log2(1 + (packet_ns + fabric.latency_ns).max(initial=0)) + 1, *_WHEEL_BITS)
     )
     run = _globals(conf, window_bytes, rtt_ns)
-    run["random_state"] = np.random.default_rng(seed).integers(2**63)
     run["stamps_per_packet"] = stamps = (
         hops.max(initial=0) if conf.congestion_control == "hpcc" else 0
     )
@@ -52,6 +52,7 @@ def empty_network(
         stamps=table(state.Stamp, len(events) * stamps),
         last_stamps=table(state.Stamp, len(hops) * stamps),
         use=table(state.Use, 1),
+        chance=seeded(len(fabric.node_kind), seed),
     )
 
 

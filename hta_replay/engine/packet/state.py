@@ -137,6 +137,17 @@ class Use:
     wire_bytes: float
 
 
+class Recurrence:
+    """One half of the random generator: its next three numbers, and their weights in the fourth."""
+
+    first: int
+    second: int
+    third: int
+    first_weight: int
+    second_weight: int
+    third_weight: int
+
+
 class Globals:
     now: int
     spare_event: Index
@@ -148,7 +159,6 @@ class Globals:
     slots_taken: int
     use_rows: int
     delivered_bytes: int
-    random_state: int
     # Constant
     bin_ns: int
     use_rows_per_event: int
@@ -191,3 +201,4 @@ class Network(NamedTuple):
     stamps: Table[Stamp]  # by event and hop
     last_stamps: Table[Stamp]  # by flow and hop
     use: Table[Use]
+    chance: Table[Recurrence]

@@ -2,9 +2,10 @@
 
 from hta_replay.engine.packet import hpcc
 from hta_replay.engine.packet.agenda import new_event
+from hta_replay.engine.packet.chance import uniform
 from hta_replay.engine.packet.link import transmit
-from hta_replay.engine.packet.state import DATA, PFC_FRAME, Buffer, Globals, Network, Port
-from hta_replay.engine.packet.tables import called, inlined, signed, unsigned
+from hta_replay.engine.packet.state import DATA, PFC_FRAME, Buffer, Network, Port
+from hta_replay.engine.packet.tables import called, inlined
 
 RESERVED_BYTES = 4096  # for each port, outside the shared buffer
 FRAME_BYTES = 43
@@ -59,6 +60,7 @@ def toggle_pause(net: Network, link: int) -> None:
     port, back = net.ports[link], link ^ 1
     port.pause_sent = not port.pause_sent
     port.pfc_pauses += port.pause_sent
+    uniform(net.chance)  # ns-3 spends one on the frame's IP header
     net.ports[back].frames_waiting += 1
     if not net.ports[back].busy:
         transmit(net, back, next_frame(net, back))
@@ -75,24 +77,17 @@ def next_frame(net: Network, link: int) -> int:
 @inlined
 def report_queue(net: Network, port: Port, packet: int) -> None:
     """Write into a leaving packet what it tells its sender of the queue behind it."""
-    run, event = net.globals[0], net.events[packet]
-    if port.queue_bytes > port.kmin_bytes and event.kind == DATA and _draws_mark(run, port):
-        event.marked = True
+    event = net.events[packet]
+    if port.queue_bytes > port.kmin_bytes and _draws_mark(net, port):
         port.ecn_marks += 1
-    if run.hpcc and event.kind == DATA:
+        event.marked |= event.kind == DATA  # nobody heeds a mark on an ACK
+    if net.globals[0].hpcc and event.kind == DATA:
         hpcc.stamp(net, port, packet)
 
 
 @inlined
-def _draws_mark(run: Globals, port: Port) -> bool:
+def _draws_mark(net: Network, port: Port) -> bool:
     if port.queue_bytes > port.kmax_bytes:
         return True
-    filled = (port.queue_bytes - port.kmin_bytes) / (port.kmax_bytes - port.kmin_bytes)
-    return _uniform(run) < port.pmax * filled
-
-
-@inlined
-def _uniform(run: Globals) -> float:
-    """Knuth's 64-bit congruential generator. numba's own has one state for the whole process."""
-    run.random_state = run.random_state * 6364136223846793005 + 1442695040888963407
-    return signed(unsigned(run.random_state) >> unsigned(11)) / 2.0**53
+    excess_bytes = port.queue_bytes - port.kmin_bytes
+    return uniform(net.chance) < port.pmax * excess_bytes / (port.kmax_bytes - port.kmin_bytes)

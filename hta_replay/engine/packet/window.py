@@ -1,4 +1,4 @@
-"""The one window and base round-trip time that ns-3 gives all flows: the largest of any two GPUs."""
+"""The window and base round trip that ns-3 gives all flows: the largest of any two GPUs."""
 
 import numpy as np
 
