@@ -1,4 +1,4 @@
-"""What packets make of a flow: headers, ns-3's whole-nanosecond packet times, and its time alone."""
+"""What packets make of a flow: headers, ns-3's truncated packet times, and its time alone."""
 
 from typing import NamedTuple
 

@@ -66,3 +66,4 @@ class Schedule(NamedTuple):
     link_use: LinkUse | None = None
     congestion: Congestion | None = None  # from the packet model
     cautions: tuple[str, ...] = ()
+    slack: float = 0.0  # the share of a link's rate that the fluid model may have left unused

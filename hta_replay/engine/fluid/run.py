@@ -39,6 +39,7 @@ def run_fluid(plan: Plan, fabric: Fabric, conf: NetworkConf | None, watch: Watch
         ideal_ns=run.send_latency_ns + run.sending_ns + run.tail_ns,
         link_bytes=link_bytes.astype(np.float64),
         link_use=use,
+        slack=float(run.network.state["slack"]),
     )
 
 
