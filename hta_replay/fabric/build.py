@@ -14,13 +14,11 @@ from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import (
     LOCAL_LATENCY_NS,
-    MOST_CABLES,
-    MOST_GPUS,
-    MOST_NODES,
     Cables,
     Fabric,
     Hardware,
     Role,
+    check_size,
     meshes,
     wire_roles,
 )
@@ -45,8 +43,7 @@ class _Network(NamedTuple):
 def build_fabric(preset: Preset, hosts: int) -> Fabric:
     """GPU `g` of host `h` is the node `h * preset.gpus_per_host + g`."""
     gpus = hosts * preset.gpus_per_host
-    if gpus > MOST_GPUS:
-        raise InputError(f"{gpus:,} GPUs are more than the limit of {MOST_GPUS:,}.")
+    check_size(gpus)
     if not preset.nics_per_host and hosts > preset.hosts_per_domain:
         raise InputError(f"With nics=0 nothing joins the {hosts:,} hosts of {gpus:,} GPUs.")
     network = _plan_network(preset, hosts)
@@ -98,10 +95,11 @@ def _size_uplinks(preset: Preset, port_gbit: float, down_gbit: float) -> tuple[i
     uplink_gbit = topology.uplink_gbit or max(port_gbit, least_gbit)
     if topology.spines and not topology.oversubscription:
         return topology.spines, uplink_gbit
-    spines = topology.spines or math.ceil(round(up_gbit / uplink_gbit, 9)) * topology.planes
-    spines = max(spines, topology.planes)
-    if topology.uplink_gbit and not topology.oversubscription:
-        return spines, uplink_gbit
+    uplinks = round(up_gbit / uplink_gbit, 9)
+    if topology.uplink_gbit:
+        return max(math.ceil(uplinks), 1) * topology.planes, uplink_gbit
+    # Fewer and faster rather than more and slower, which would slow even a lone flow.
+    spines = topology.spines or max(math.floor(uplinks), 1) * topology.planes
     return spines, up_gbit / (spines // topology.planes)
 
 
@@ -125,12 +123,7 @@ def _check_size(preset: Preset, network: _Network, count: dict[Role, int]) -> No
     cables += len(network.port_leaf) * preset.topology.leaf_sets
     cables += network.leaves * network.spines_per_pod / preset.topology.planes
     cables += count[Role.SPINE] * network.cores_per_spine
-    nodes = sum(count.values())
-    if cables > MOST_CABLES or nodes > MOST_NODES:
-        raise InputError(
-            f"{nodes:,} nodes and {cables:,.0f} links are more than the limit of {MOST_NODES:,} "
-            f"nodes and {MOST_CABLES:,} links. Ask for fewer GPUs or spines."
-        )
+    check_size(count[Role.GPU], sum(count.values()), cables)
 
 
 def _host_cables(

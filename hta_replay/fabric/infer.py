@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hta_replay.arrays import Flags, Ints
+from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.fabric.model import Fabric, Hardware, NodeKind, Role
 
 
@@ -30,15 +30,15 @@ def _inside_a_host(fabric: Fabric) -> Flags:
     host = (np.cumsum(is_gpu) - 1) // fabric.hardware.gpus_per_host
     down = is_gpu[fabric.link_from]
 
-    def extreme(pick: np.ufunc, which: Flags, values: Ints) -> Ints:
+    def extreme(pick: np.ufunc, which: Flags, values: Ints) -> Floats:
         result = np.full(nodes, np.nan)
         pick.at(result, fabric.link_to[which], values[which])
-        return result  # type: ignore[return-value]
+        return result
 
     hosts, latency = host[fabric.link_from], fabric.latency_ns
     one_host = extreme(np.fmin, down, hosts) == extreme(np.fmax, down, hosts)
-    near: Flags = 10 * extreme(np.fmax, down, latency) < extreme(np.fmin, ~down, latency)
-    return np.logical_and(one_host, near)
+    near = 10 * extreme(np.fmax, down, latency) < extreme(np.fmin, ~down, latency)
+    return np.asarray(one_host & near)
 
 
 def infer_hardware(fabric: Fabric) -> Hardware:

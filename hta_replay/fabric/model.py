@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hta_replay.arrays import Floats, Ints
+from hta_replay.errors import InputError
 
 MOST_GPUS = 1 << 17
-MOST_NODES = 1 << 19
-MOST_CABLES = 1 << 21
+_MOST_NODES = 1 << 19
+_MOST_CABLES = 1 << 21
 LOCAL_LATENCY_NS = 25
 NETWORK_LATENCY_NS = 500
 
@@ -58,6 +60,7 @@ class Fabric:
     latency_ns: Ints
     notices: tuple[str, ...] = ()  # what was dropped or guessed
     # The rest is for describing and converting; no network model reads it.
+    sources: tuple[Path, ...] = ()  # the files that it was read from
     node_role: Ints | None = None  # None where only the links tell
     healthy_bits_per_s: Floats | None = None  # by link; None where only the other links tell
     failed_cables: Ints = field(default_factory=lambda: np.empty((0, 2), dtype=np.int64))  # ends
@@ -108,5 +111,17 @@ def wire_roles(name: str, hardware: Hardware, node_role: Ints, *bundles: Cables)
 def meshes(gpus: int, gpus_per_mesh: int, bits_per_s: float) -> Cables:
     """A cable between every two GPUs of each run of `gpus_per_mesh`."""
     first = np.arange(0, gpus, gpus_per_mesh)[:, np.newaxis]
-    lower, upper = (first + place for place in np.triu_indices(gpus_per_mesh, 1))
+    lower, upper = (first + place for place in np.triu_indices(min(gpus_per_mesh, gpus), 1))
     return Cables(lower[upper < gpus], upper[upper < gpus], bits_per_s, LOCAL_LATENCY_NS)
+
+
+def check_size(gpus: int, nodes: int = 0, cables: float = 0) -> None:
+    """Call before building, so that a slip of a few zeros can't fill the memory."""
+    limits = (
+        (gpus, MOST_GPUS, "GPUs"),
+        (nodes, _MOST_NODES, "nodes"),
+        (cables, _MOST_CABLES, "links"),
+    )
+    for count, most, noun in limits:
+        if count > most:
+            raise InputError(f"{count:,.0f} {noun} are more than the limit of {most:,}.")

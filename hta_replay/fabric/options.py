@@ -1,7 +1,7 @@
 """The options that change a preset, as they stand after its name or in a cluster file."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
@@ -10,6 +10,8 @@ from msgspec import Meta
 
 from hta_replay.errors import InputError
 from hta_replay.fabric.build import build_fabric
+from hta_replay.fabric.health import oversubscription
+from hta_replay.fabric.infer import node_roles
 from hta_replay.fabric.model import MOST_GPUS, Fabric, Role
 from hta_replay.fabric.presets import ONE_SWITCH, PRESETS, RAILS, TOPOLOGIES, Preset, Topology
 
@@ -77,28 +79,28 @@ def one_of(name: str, known: Iterable[str], noun: str) -> str:
 def preset_fabric(name: str, options: Options, gpus: int | None) -> Fabric:
     """Of the size that the options give or, without one, with room for `gpus`."""
     preset = _changed(PRESETS[one_of(name, PRESETS, "preset")], options)
-    hosts = _hosts(preset, options, gpus)
-    fabric, notices = build_fabric(preset, hosts), []
+    fabric = build_fabric(preset, _hosts(preset, options, gpus))
+    return replace(fabric, notices=tuple(_unmet(options, preset, fabric)))
+
+
+def _unmet(options: Options, preset: Preset, fabric: Fabric) -> Iterator[str]:
     if options.gpus and options.gpus % preset.gpus_per_host:
-        notices.append(
-            f"gpus={options.gpus} was rounded up to {len(fabric.gpu_nodes):,}, to fill the hosts."
-        )
-    leaves = int((fabric.node_role == Role.LEAF).sum())  # type: ignore[union-attr]
-    if options.oversubscription and leaves <= preset.topology.leaf_sets:
-        notices.append(
-            "All GPUs are under one leaf, so oversubscription has no effect. Lower nics_per_leaf."
-        )
-    return replace(fabric, notices=tuple(notices))
+        yield f"gpus={options.gpus} was rounded up to {len(fabric.gpu_nodes):,}, to fill the hosts."
+    if not options.oversubscription:
+        return
+    if (node_roles(fabric) == Role.LEAF).sum() <= preset.topology.leaf_sets:
+        yield "No traffic passes between leaves, so oversubscription has no effect."
+    elif not math.isclose(built := oversubscription(fabric)[Role.LEAF], options.oversubscription):
+        yield f"Whole uplinks of that rate give an oversubscription of {built:.3g}."
 
 
 def _hosts(preset: Preset, options: Options, needed: int | None) -> int:
-    if options.gpus and options.hosts:
-        if math.ceil(options.gpus / preset.gpus_per_host) != options.hosts:
-            raise InputError(
-                f"{options.hosts} hosts of {preset.gpus_per_host} GPUs are not {options.gpus} "
-                "GPUs. Give only one of gpus and hosts."
-            )
     stated = options.gpus or (options.hosts or 0) * preset.gpus_per_host
+    if options.hosts and math.ceil(stated / preset.gpus_per_host) != options.hosts:
+        raise InputError(
+            f"{options.hosts} hosts of {preset.gpus_per_host} GPUs are not {stated} GPUs. "
+            "Give only one of gpus and hosts."
+        )
     if stated and needed and stated < needed:
         raise InputError(
             f"It has {stated:,} GPUs, and {needed:,} are needed. "
@@ -135,7 +137,7 @@ def _changed_topology(topology: Topology, options: Options) -> Topology:
         if not _takes(topology, key):
             others = ", ".join(name for name, each in TOPOLOGIES.items() if _takes(each, key))
             raise InputError(
-                f"{key} has no meaning with topology={topology.name}. Set topology to {others}."
+                f"{key} has no meaning with topology={topology.name}. It is for {others}."
             )
     if given.keys() >= {"spines", "uplink_gbit", "oversubscription"}:
         raise InputError("Give at most two of spines, uplink_gbit and oversubscription.")

@@ -71,7 +71,7 @@ _MACHINES = {
     r"V100": Preset("dgx-v100", "V100", 8, 1200, 100),
     r"MI3\d\d": Preset("mi300x", "MI300X", 8, 512, 400, "roce", mesh=True),
 }
-ETHERNET = Preset("ethernet", "", 1, 200, 10, "tcp", topology=ONE_SWITCH)
+ETHERNET = Preset("ethernet", "", 1, 200, 10, "tcp", nics=1, topology=ONE_SWITCH)
 # On the server of SimAI's templates, whose NVLink rate is the 80% of an H100's that NCCL reaches.
 _NETWORKS = (Preset(each.name, "H100", 8, 2880, 400, "roce", topology=each) for each in _LEAF_SPINE)
 PRESETS = {preset.name: preset for preset in (*sorted(_MACHINES.values()), ETHERNET, *_NETWORKS)}

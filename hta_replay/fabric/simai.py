@@ -15,18 +15,17 @@ from hta_replay.errors import InputError
 from hta_replay.fabric.files import errors_about, read_text
 from hta_replay.fabric.infer import carrying_links, infer_hardware
 from hta_replay.fabric.model import (
-    MOST_CABLES,
-    MOST_GPUS,
-    MOST_NODES,
     Cables,
     Fabric,
     Hardware,
     NodeKind,
+    check_size,
     wire,
 )
 
 _MOST_BYTES = 128 << 20
 _NO_GPU_TYPE = "NONE"
+_NETWORK = "roce"  # what SimAI's ns-3 models
 _QUANTITY = re.compile(r"((?:\d{1,20}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)(.*)", re.ASCII)
 _PREFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _PREFIXES |= {"Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
@@ -35,7 +34,7 @@ _RATE_UNITS = {
     for prefix, scale in _PREFIXES.items()
     for unit, bits in {"bps": 1, "b/s": 1, "Bps": 8, "B/s": 8}.items()
 }
-_TIME_UNITS = {unit: Decimal(1000) ** (3 - n) for n, unit in enumerate("s ms us ns ps".split())}
+_TIME_UNITS = {unit: Decimal(1000) ** n for n, unit in enumerate(("ps", "ns", "us", "ms", "s"), -1)}
 
 
 class _Header(NamedTuple):
@@ -72,7 +71,7 @@ def read_topology(path: Path) -> Fabric:
         raise InputError(f"{path}, line {lines.number}: {error}") from error
     one_end, other_end, rate, latency, error_rate = np.array(cables, dtype=float).reshape(-1, 5).T
     gpu = "" if header.gpu_type == _NO_GPU_TYPE else header.gpu_type
-    hardware = Hardware(gpu, header.gpus_per_server, 0, 0, 0, "roce")
+    hardware = Hardware(gpu, header.gpus_per_server, 0, 0, 0, _NETWORK)
     fabric = wire(path.name, hardware, node_kind, Cables(one_end, other_end, rate, latency))
     ignored = {
         "Lines after the links that the header counts, ignored as in SimAI": sum(1 for _ in lines),
@@ -100,10 +99,7 @@ def _read_header(words: list[str]) -> _Header:
     gpus = nodes - nvswitches - switches
     if gpus < 1 or per_server < 1:
         raise InputError("The header's counts leave no GPU.")
-    if nodes > MOST_NODES or links > MOST_CABLES or max(gpus, per_server) > MOST_GPUS:
-        raise InputError(
-            f"The limit is {MOST_GPUS:,} GPUs, {MOST_NODES:,} nodes and {MOST_CABLES:,} links."
-        )
+    check_size(max(gpus, per_server), nodes, links)
     return _Header(nodes, per_server, nvswitches, switches, links, words[-1])
 
 
@@ -166,6 +162,20 @@ def _quantity(word: str, units: dict[str, Decimal], least: float, most: float, w
         if least <= value <= most:
             return value
     raise InputError(f"{word!r:.40} is not {what}.")
+
+
+def limits_in_simai(fabric: Fabric) -> list[str]:
+    """What a topology file of this fabric loses, or SimAI can't run."""
+    is_gpu, network = fabric.node_kind == NodeKind.GPU, fabric.hardware.network
+    limits = {
+        "SimAI's ns-3 crashes on a flow between GPUs that are linked directly, as these are.": (
+            is_gpu[fabric.link_from] & is_gpu[fabric.link_to]
+        ).any(),
+        f"A topology file has no kind of network: {network} is read back as {_NETWORK}.": (
+            network != _NETWORK
+        ),
+    }
+    return [limit for limit, applies in limits.items() if applies]
 
 
 def topology_text(fabric: Fabric) -> str:

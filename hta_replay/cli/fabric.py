@@ -1,0 +1,75 @@
+"""`hta-replay fabric`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hta_replay.cli import options
+from hta_replay.cli.output import print_summary
+from hta_replay.errors import InputError
+
+_IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
+_SPEC_HELP = (
+    "A preset with options, as in dgx-h100 or fat-tree:gpus=256,oversubscription=2, or a file: "
+    "a cluster's YAML, a SimAI topology, or lld.json[:crosses=FILE]."
+)
+
+
+def fabric(
+    spec: Annotated[str, typer.Argument(metavar="FABRIC", help=_SPEC_HELP)],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write it as a SimAI topology file."),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Size a preset for a job of N GPUs.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Describe, convert or draw a cluster's network."""
+    from hta_replay.fabric.resolve import LLD_SUFFIX, YAML_SUFFIXES, open_fabric
+    from hta_replay.fabric.simai import limits_in_simai, topology_text
+    from hta_replay.report.fabric_summary import describe, fabric_screen
+
+    if plot and plot.suffix.lower() not in _IMAGE_SUFFIXES:
+        problem = f"Its name must end in one of {', '.join(_IMAGE_SUFFIXES)}."
+        raise typer.BadParameter(problem, param_hint="--plot")
+    if output and output.suffix.lower() in (LLD_SUFFIX, *YAML_SUFFIXES, *_IMAGE_SUFFIXES):
+        problem = "It writes a SimAI topology, so use a name like topology.txt."
+        raise typer.BadParameter(problem, param_hint="-o")
+    opened = open_fabric(spec, gpus)
+    for path in filter(None, (output, plot)):
+        _check_output(path, opened.sources)
+    summary = describe(opened)
+    if output:
+        summary["warnings"] += limits_in_simai(opened)
+        with _writing(output):
+            output.write_text(topology_text(opened), encoding="utf-8", newline="\n")
+    if plot:
+        from hta_replay.report.fabric_plot import draw_fabric
+
+        with _writing(plot):
+            draw_fabric(opened, summary).savefig(plot)
+    print_summary(summary, fabric_screen, as_json)
+
+
+def _check_output(path: Path, inputs: tuple[Path, ...]) -> None:
+    with _writing(path):
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise InputError(f"{path}: It is an input. Choose another name for the output.")
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"{path}: It can't be written. Name a file in a folder that exists.")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: It can't be written: {error.strerror}.") from error
