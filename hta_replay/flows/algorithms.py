@@ -1,11 +1,12 @@
 """The flows of a collective under each of NCCL's algorithms, among any ranks of a fabric."""
 
 import math
+import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from hta_replay.arrays import Floats, Ints
-from hta_replay.collectives.names import bus_factor
 from hta_replay.engine.conf import SEND_LATENCY_NS
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
@@ -13,17 +14,18 @@ from hta_replay.flows import exchanges, hierarchy, rings, trees
 from hta_replay.flows.compose import backwards, flows, in_chunks, merged, on_rails, real
 from hta_replay.flows.layout import Layout, layout_on
 from hta_replay.flows.pattern import Pattern
+from hta_replay.flows.rings import CHAINS
 
 _REDUCING = ("ring", "tree", "nvls", "nvls_tree", "hierarchical")
 _GATHERING = ("ring", "nvls", "pat", "hierarchical")
 PAIRWISE = ("direct", "pxn")
+SPLIT = ("all_to_all", "gather", "scatter")  # the buffer has a piece for each rank
 ALGORITHMS = {
     **dict.fromkeys(("all_reduce", "barrier"), _REDUCING),
     **dict.fromkeys(("all_gather", "reduce_scatter"), _GATHERING),
     **dict.fromkeys(("broadcast", "reduce"), ("ring",)),
-    **dict.fromkeys(("all_to_all", "gather", "scatter", "send_recv", "send", "recv"), PAIRWISE),
+    **dict.fromkeys((*SPLIT, "send_recv", "send", "recv"), PAIRWISE),
 }
-CHAINS = ("broadcast", "reduce")
 
 _USUAL_BYTES = 16 << 20
 _USUAL_BYTES_PER_NS = 200
@@ -103,6 +105,25 @@ def flow_count(
     return count * (_chunks(operation, algorithm, layout, size_bytes) if stepwise else 1)
 
 
+def operation_spelled(text: str) -> str:
+    """One that nccl-tests could time, also by its program's name, such as `alltoall_perf`."""
+    timed = [operation for operation in ALGORITHMS if operation not in ("barrier", "recv")]
+    return _spelled(text.lower().removesuffix("_perf"), timed, "There is no collective")
+
+
+def algorithm_spelled(text: str, operation: str) -> str:
+    """Also as `NCCL_ALGO` has it, such as `NVLSTree`."""
+    return _spelled(text, ALGORITHMS[operation], f"{operation} has no algorithm")
+
+
+def _spelled(text: str, names: Sequence[str], problem: str) -> str:
+    plain = re.sub(r"[-_\s]", "", text.lower())
+    for name in names:
+        if name.replace("_", "") == plain:
+            return name
+    raise InputError(f"{problem} {text!r:.60}. Choose from {', '.join(names)}.")
+
+
 def check_algorithm(operation: str, algorithm: str, layout: Layout, fabric: Fabric) -> None:
     if algorithm not in ALGORITHMS.get(operation, ()):
         known = ", ".join(ALGORITHMS.get(operation, ["none"]))
@@ -150,9 +171,7 @@ def _ring(operation: str, layout: Layout, root: int, stepwise: bool) -> Pattern:
         made = rings.ring_steps(rings.ring_orders(layout), laps_of(operation))
     else:
         made = rings.ring_edges(layout, np.arange(layout.size))
-        made = made._replace(
-            share=made.share * laps_of(operation) * bus_factor("gather", layout.size)
-        )
+        made = made._replace(share=made.share * laps_of(operation) * (1 - 1 / layout.size))
     return on_rails(made, layout) if layout.domains > 1 else made
 
 

@@ -35,10 +35,10 @@ class Gpu(NamedTuple):
 
 
 _HOPPER = Gpu(0.81, 141, 18, 8, nvls_efficiency=0.69)
-_BLACKWELL = Gpu(0.76, 282, 25, 16, nvls_efficiency=0.605, nvls_gbps=490)
+_BLACKWELL = Gpu(0.76, 282, 28, 16, nvls_efficiency=0.615, nvls_gbps=490)
 GPUS = {
     "V100": Gpu(0.85, 39, 20, 8),
-    **dict.fromkeys(("A100", "A800"), Gpu(0.775, 50, 30, 12)),
+    **dict.fromkeys(("A100", "A800"), Gpu(0.78, 40, 30, 16)),
     **dict.fromkeys(("H100", "H200", "H800", "H20"), _HOPPER),
     "GH200": Gpu(0.77, 141, 18, 8),
     **dict.fromkeys(("B200", "B300", "GB200", "GB300"), _BLACKWELL),
@@ -50,30 +50,42 @@ _OTHER_GPU = _HOPPER._replace(nvls_efficiency=0)
 
 class Network(NamedTuple):
     efficiency: float
-    latency_us: float  # that NIC and switches add to each hop; twice under Simple
+    latency_us: float  # that the NICs add to each hop, beyond the links' own; twice under Simple
     post_us: float  # to hand one message to the NIC; three times under Simple
+    ll_gbps: tuple[float, float] = 39, 20.4  # as `Gpu.ll_gbps`, across two domains and across more
     ll128: bool = True
 
 
 NETWORKS = {
-    "ib": Network(0.96, 2.5, 1),
-    "roce": Network(0.95, 5, 1),
-    "efa": Network(0.96, 20, 3),
-    "slingshot": Network(0.93, 1.5, 9, ll128=False),
-    "tcp": Network(0.9, 30, 10, ll128=False),
+    "ib": Network(0.96, 0.5, 1),
+    "roce": Network(0.95, 3, 1),
+    "efa": Network(0.96, 20, 4, ll_gbps=(12, 8)),
+    "slingshot": Network(0.93, 0.5, 9, ll_gbps=(2, 2), ll128=False),
+    "tcp": Network(0.9, 30, 10, ll_gbps=(2, 2), ll128=False),
 }
 
-LL_NETWORK_GBPS = 39, 20.4  # across two domains, and across more
+# The networks on which each GPU has a measured table; "" is one domain.
+MEASURED_ON = {
+    "A100": ("", "roce", "efa", "slingshot"),
+    "H100": ("", "ib"),
+    "GH200": ("slingshot",),
+    "GB200": ("",),
+}
+
+# SimAI's topologies state an H100's NVLink as this share of its rate, with the losses taken off.
+SIMAI_NVLINK_GBPS, SIMAI_NVLINK_SHARE = 360, 0.8
 SHARED_NIC_EFFICIENCY = 0.85
 PAIRWISE_EFFICIENCY = 0.95
+LOCAL_POST_US = 0.4  # for each peer in the domain
 PAIRWISE_LL_BYTES = 16 << 10
-TREE_EFFICIENCY = 0.92, 0.75  # up to two domains, and across more
+TREE_EFFICIENCY = 0.92  # on NVLink
+DEEP_TREE_EFFICIENCY = {"tree": 0.75, "nvls_tree": 0.94}  # on the network, beyond two domains
 PAT_EFFICIENCY = 0.75
 PAT_RANK_US = 2.8
 NVLS_US = 25
 NVLS_TREE_HOP_US = 20.9
 TREE_RAMP = 0.8  # as `Gpu.ramp_us`, in units of the latency
-RING_OVERLAP = 1.5  # a ring takes this norm of its latency and its transfer time
+NVLS_RAMP_US = 2.5  # the same, for each rank
 
 
 def gpu_of(hardware: Hardware) -> Gpu:

@@ -13,17 +13,14 @@ import pandas as pd
 from hta_replay.arrays import Floats, Ints
 from hta_replay.collectives.match import Collectives
 from hta_replay.collectives.names import bus_factor
+from hta_replay.flows.layout import lay_out
+from hta_replay.flows.rings import CHAINS, ring_edges
 
 _RINGS = ("all_reduce", "all_gather", "reduce_scatter")
-_CHAINS = ("broadcast", "reduce")
 MAX_RING_RANKS = 1 << 20
 MAX_PAIRWISE_RANKS = 1 << 10
 
 _COLUMNS = {"collective": "int64", "source": "int64", "destination": "int64", "bytes": "float64"}
-
-Pattern = tuple[
-    Ints, Floats
-]  # the ranks that one rank sends to, and each one's share of the buffer
 
 
 def expand(run: Collectives, calls: pd.DataFrame, gpus_per_host: int) -> pd.DataFrame:
@@ -45,7 +42,7 @@ def _expand_alike(run: Collectives, calls: pd.DataFrame, per_host: int) -> Itera
         if operation == "send" and peer >= 0:
             destination, share = np.array([peer]), np.ones(1)
         elif rank in ranks and 1 < len(ranks) <= MAX_RING_RANKS:
-            destination, share = _pattern(operation, rank, np.unique(ranks), per_host)
+            destination, share = _sends(operation, rank, np.unique(ranks), per_host)
         else:
             continue
         sent = (share > 0) & (destination != rank)
@@ -60,24 +57,11 @@ def _expand_alike(run: Collectives, calls: pd.DataFrame, per_host: int) -> Itera
         )
 
 
-def _pattern(operation: str, rank: int, ranks: Ints, per_host: int) -> Pattern:
+def _sends(operation: str, rank: int, ranks: Ints, per_host: int) -> tuple[Ints, Floats]:
+    """The ranks that one rank sends to, and each one's share of the buffer."""
     if operation == "all_to_all" and len(ranks) <= MAX_PAIRWISE_RANKS:
         return ranks, np.full(len(ranks), 1 / len(ranks))
-    if operation in _RINGS or (operation in _CHAINS and rank != ranks[-1]):
-        destination, share = _ring(rank, ranks, per_host)
-        return destination, share * bus_factor(operation, len(ranks))
+    if operation in _RINGS or (operation in CHAINS and rank != ranks[-1]):
+        edges = ring_edges(lay_out(ranks, per_host, per_host), np.searchsorted(ranks, [rank]))
+        return ranks[edges.destination], edges.share * bus_factor(operation, len(ranks))
     return ranks[:0], np.zeros(0)
-
-
-def _ring(rank: int, ranks: Ints, per_host: int) -> Pattern:
-    """A host with `p` members runs `p` rings, and each leaves it by another member's NIC."""
-    hosts = ranks // per_host
-    local = ranks[hosts == rank // per_host]
-    place = int(np.searchsorted(local, rank))
-    neighbour = local[(place + 1) % len(local)]
-    if len(local) == len(ranks):
-        return np.array([neighbour]), np.ones(1)
-    next_host = hosts[np.searchsorted(hosts, rank // per_host, side="right") % len(hosts)]
-    remote = ranks[hosts == next_host]
-    leaving = 1 / len(local)
-    return np.array([neighbour, remote[place % len(remote)]]), np.array([1 - leaving, leaving])

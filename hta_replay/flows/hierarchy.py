@@ -14,7 +14,7 @@ from hta_replay.flows.pattern import Connection, Pattern
 
 def owners(layout: Layout) -> Ints:
     """[slice, domain]"""
-    return layout.first + np.arange(layout.widest)[:, None] % layout.count
+    return layout.first + np.arange(layout.widest)[:, None] % layout.members
 
 
 def staged(operation: str, spreading: Pattern, between: Pattern) -> Pattern:
@@ -25,13 +25,13 @@ def staged(operation: str, spreading: Pattern, between: Pattern) -> Pattern:
 
 
 def spread_directly(layout: Layout) -> Pattern:
-    owner, nth = spread(layout.count[layout.domain])
+    owner, nth = spread(layout.members[layout.domain])
     return real(flows(owner, layout.first[layout.domain[owner]] + nth, _owned(layout)[owner]))
 
 
 def spread_by_switch(layout: Layout) -> Pattern:
     """NVLS: the switch multicasts, and in the other direction it sums."""
-    member = np.flatnonzero(layout.count[layout.domain] > 1)[:, None]
+    member = np.flatnonzero(layout.members[layout.domain] > 1)[:, None]
     count = layout.switches.shape[1]
     nth = np.arange(count)
     switch = layout.size + layout.domain[member] * count + nth

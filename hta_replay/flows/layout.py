@@ -14,7 +14,7 @@ class Layout(NamedTuple):
     ranks: Ints  # ascending
     domain: Ints  # by member, counted from 0
     first: Ints  # by domain: its first member
-    count: Ints  # by domain: its members
+    members: Ints  # by domain: how many it has
     gpus_per_host: int
     mesh: bool = False  # each pair in a domain has a link of its own
     switches: Ints = np.zeros((0, 0), dtype=np.int64)  # [domain, k]: its NVSwitches' nodes
@@ -25,11 +25,11 @@ class Layout(NamedTuple):
 
     @property
     def domains(self) -> int:
-        return len(self.count)
+        return len(self.members)
 
     @property
     def widest(self) -> int:
-        return int(self.count.max())
+        return int(self.members.max())
 
 
 def lay_out(ranks: Ints, gpus_per_host: int, gpus_per_domain: int) -> Layout:

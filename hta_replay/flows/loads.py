@@ -1,4 +1,4 @@
-"""How long a pattern keeps the busiest NVLink and the busiest NIC, were all links typical."""
+"""How long a pattern keeps the busiest NVLink and the busiest NIC, were all links healthy."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ class Load(NamedTuple):
     crosses: Flags  # by flow: it leaves its domain
     local_ns: float
     network_ns: float
+    local_gbps: float
+    wire_latency_ns: int  # from a NIC to another on its switch
 
 
 def load_of(pattern: Pattern, layout: Layout, fabric: Fabric) -> Load:
@@ -35,7 +37,9 @@ def load_of(pattern: Pattern, layout: Layout, fabric: Fabric) -> Load:
     network_rate = _gpu_rate(fabric, NodeKind.SWITCH)
     # Where a host's GPUs have no links of their own, they talk through their NICs.
     local_ns = local / (local_rate or network_rate or np.inf)
-    return Load(crosses, float(local_ns), network / (network_rate or local_rate or np.inf))
+    network_ns = network / (network_rate or local_rate or np.inf)
+    wire_latency_ns = 2 * int(fabric.latency_ns.max(initial=0))
+    return Load(crosses, float(local_ns), network_ns, local_rate, wire_latency_ns)
 
 
 def _busiest(ends: Ints, share: Floats) -> float:
@@ -46,7 +50,8 @@ def _busiest(ends: Ints, share: Floats) -> float:
 
 def _links_from_gpus(fabric: Fabric, to: NodeKind) -> Flags:
     kind = fabric.node_kind
-    return np.logical_and(kind[fabric.link_from] == NodeKind.GPU, kind[fabric.link_to] == to)
+    links: Flags = (kind[fabric.link_from] == NodeKind.GPU) & (kind[fabric.link_to] == to)
+    return links
 
 
 def _link_rate(fabric: Fabric) -> float:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from hta_replay.arrays import Floats, Ints
 
+SIMAI_OPS = {"reduce_scatter": 1, "all_gather": 2, "all_reduce": 3, "all_to_all": 4}  # others: 0
+
 
 class Connection(IntEnum):
     """SimAI's `conn_type`."""

@@ -7,16 +7,17 @@ from hta_replay.flows.compose import flows, real, side_by_side, waiting
 from hta_replay.flows.layout import Layout
 from hta_replay.flows.pattern import Pattern
 
+CHAINS = ("broadcast", "reduce")  # which go once round a ring, from or to their root
 _MOST_CHANNELS = 32  # this many NICs carry more than one GPU's NVLink can feed them
 
 
 def ring_edges(layout: Layout, members: Ints) -> Pattern:
     """What these members send, summed over the channels, if a whole ring's edge carries 1."""
     domain = layout.domain[members]
-    first, count = layout.first[domain], layout.count[domain]
+    first, count = layout.first[domain], layout.members[domain]
     place, onward = members - first, (domain + 1) % layout.domains
     leaving = (layout.domains > 1) / count
-    between = flows(members, layout.first[onward] + place % layout.count[onward], leaving)
+    between = flows(members, layout.first[onward] + place % layout.members[onward], leaving)
     peers = count - 1 if layout.mesh else np.ones_like(count)
     at, nth = spread(peers)
     neighbour = first[at] + (place[at] + 1 + nth) % count[at]
@@ -37,9 +38,9 @@ def ring_orders(layout: Layout) -> Ints:
         return _rings_of_a_mesh(layout.size)
     offset = visiting_offsets(layout)
     # A ring enters a domain on the rail by which it left the one before.
-    turn = offset[layout.first + layout.count - 1]
+    turn = offset[layout.first + layout.members - 1]
     entry = channels + (np.cumsum(turn) - turn)[layout.domain]
-    orders: Ints = layout.first[layout.domain] + (entry + offset) % layout.count[layout.domain]
+    orders: Ints = layout.first[layout.domain] + (entry + offset) % layout.members[layout.domain]
     return orders
 
 

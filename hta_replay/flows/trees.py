@@ -30,7 +30,7 @@ def tree_channels(layout: Layout) -> int:
 def tree(layout: Layout) -> Pattern:
     """A chain in each domain, with its head in the trees. Each channel has other heads."""
     channel = np.arange(tree_channels(layout))[:, None]
-    place = (channel + visiting_offsets(layout)) % layout.count[layout.domain]
+    place = (channel + visiting_offsets(layout)) % layout.members[layout.domain]
     stops = layout.first[layout.domain] + place
     above = double_binary_tree(layout.domains)[: min(layout.domains, 2)]
     parent_stop = np.tile(np.arange(layout.size) - 1, (len(above), 1))

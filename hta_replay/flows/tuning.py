@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from hta_replay.arrays import Floats, Ints
 from hta_replay.fabric.model import Fabric, Hardware
 from hta_replay.flows import constants
-from hta_replay.flows.algorithms import ALGORITHMS, PAIRWISE, check_algorithm, pattern
+from hta_replay.flows.algorithms import ALGORITHMS, PAIRWISE, SPLIT, check_algorithm, pattern
 from hta_replay.flows.constants import NETWORKS, gpu_of
 from hta_replay.flows.costs import Method, cost_of
 from hta_replay.flows.layout import Layout, layout_on
@@ -37,7 +37,7 @@ def choose(
     allowed = [algorithm] if algorithm else _algorithms(operation, layout, hardware, allow_nvls)
     check_algorithm(operation, allowed[0], layout, fabric)
     if allowed[0] in PAIRWISE or layout.size == 1:
-        pieces = layout.size if operation in ("all_to_all", "gather", "scatter") else 1
+        pieces = layout.size if operation in SPLIT else 1
         small = (sizes <= pieces * constants.PAIRWISE_LL_BYTES) & _has_ll(layout, hardware)
         return Choices(np.full(len(sizes), allowed[0]), np.where(small, "LL", "Simple"))
     methods, times = [], []
@@ -53,7 +53,7 @@ def choose(
 def _algorithms(operation: str, layout: Layout, hardware: Hardware, allow_nvls: bool) -> list[str]:
     """NCCL has no hierarchical ring, so that one runs only when it is asked for."""
     gpu, across = gpu_of(hardware), layout.domains > 1
-    nvls = allow_nvls and gpu.nvls_efficiency and layout.switches.size and layout.count.min() > 2
+    nvls = allow_nvls and gpu.nvls_efficiency and layout.switches.size and layout.members.min() > 2
     pxn = gpu.pxn and across and layout.widest > 1 and operation not in ("send", "recv")
     usable = {
         "ring": True,

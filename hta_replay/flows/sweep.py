@@ -1,0 +1,131 @@
+"""One collective over a range of sizes, as nccl-tests would measure it on an idle fabric."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from hta_replay.arrays import Floats, Ints
+from hta_replay.collectives.names import bus_factor
+from hta_replay.engine.plan import Edges, Plan
+from hta_replay.engine.run import run_plan
+from hta_replay.errors import InputError
+from hta_replay.fabric.model import Fabric
+from hta_replay.fabric.resolve import open_fabric
+from hta_replay.flows.algorithms import SPLIT, algorithm_spelled, operation_spelled
+from hta_replay.flows.sweep_notes import assumptions, cautions
+from hta_replay.flows.timing import Paced, pace
+
+MOST_GPUS = 16_384
+MOST_ALL_TO_ALL_GPUS = 2_048
+MOST_BYTES = 1 << 40
+DEFAULT_SIZES = tuple(1 << power for power in range(3, 34))
+
+_TRIAL_NS = 1e11  # so long that latency and rounding vanish from a trial's rate
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    operation: str
+    fabric: Fabric
+    ranks: Ints
+    size_bytes: Ints
+    algorithm: str | None
+    splits: Floats | None
+
+
+def collective_times(
+    operation: str,
+    fabric: Fabric | str | os.PathLike[str],
+    gpus: int,
+    sizes: Sequence[int] = DEFAULT_SIZES,
+    *,
+    algorithm: str | None = None,
+    splits: ArrayLike | None = None,
+) -> pd.DataFrame:
+    """The predicted time of a collective among a fabric's first `gpus` GPUs, a row for each size.
+
+    Columns: `size_bytes` (the full buffer), `time_us`, `algbw_gbps` and `busbw_gbps` (gigabytes
+    a second), `algorithm`, `protocol`, and `fabric_slowdown`, the factor by which shared or slow
+    links stretch the transfer. `attrs` holds the `assumptions` and `warnings`.
+
+    `algorithm` overrules NCCL's choice. `splits` weighs what each rank gets in an all-to-all or
+    scatter, or gives in a gather; a short list repeats, and a matrix has a row for each sender.
+    """
+    return run_sweep(set_up(operation, fabric, gpus, sizes, algorithm, splits))
+
+
+def set_up(
+    operation: str,
+    fabric: Fabric | str | os.PathLike[str],
+    gpus: int,
+    sizes: Sequence[int],
+    algorithm: str | None,
+    splits: ArrayLike | None,
+) -> Sweep:
+    operation = operation_spelled(operation)
+    algorithm = None if algorithm is None else algorithm_spelled(algorithm, operation)
+    most = MOST_ALL_TO_ALL_GPUS if operation == "all_to_all" else MOST_GPUS
+    if not 2 <= gpus <= most:
+        raise InputError(f"{operation} is modelled for 2 to {most:,} GPUs, not for {gpus:,}.")
+    if not len(sizes) or not all(1 <= size <= MOST_BYTES for size in sizes):
+        raise InputError("Give at least one size, and each from 1 byte to 1024G.")
+    weights = None if splits is None else _weights(splits, operation, gpus)
+    if not isinstance(fabric, Fabric):
+        fabric = open_fabric(fabric, gpus)
+    if len(fabric.gpu_nodes) < gpus:
+        raise InputError(f"{fabric.name} has {len(fabric.gpu_nodes):,} GPUs, not {gpus:,}.")
+    ranks = np.array([0, gpus - 1]) if operation == "send" else np.arange(gpus)
+    return Sweep(operation, fabric, ranks, np.array(sizes, dtype=np.int64), algorithm, weights)
+
+
+def _weights(splits: ArrayLike, operation: str, gpus: int) -> Floats:
+    if operation not in SPLIT:
+        raise InputError(f"{operation} has no splits; only {', '.join(SPLIT)} have.")
+    weights = np.asarray(splits, dtype=np.float64)
+    if weights.ndim != 1:
+        return weights
+    if not len(weights) or gpus % len(weights):
+        raise InputError(f"{len(weights)} splits don't repeat evenly over {gpus:,} GPUs.")
+    return np.tile(weights, gpus // len(weights))
+
+
+def run_sweep(sweep: Sweep) -> pd.DataFrame:
+    sizes, pieces = sweep.size_bytes.astype(np.float64), []
+    options = sweep.operation, sweep.ranks, sizes, sweep.fabric
+    for paced in pace(*options, algorithm=sweep.algorithm, splits=sweep.splits):
+        size, slowdown = sizes[paced.calls], _slowdown(paced, sweep.fabric)
+        time_ns = paced.cost.latency_ns(size) + size * paced.cost.ns_per_byte * slowdown
+        columns = {
+            "size_bytes": sweep.size_bytes[paced.calls],
+            "time_us": time_ns / 1e3,
+            "algbw_gbps": size / time_ns,
+            "busbw_gbps": size / time_ns * _bus_factor(sweep),
+            "algorithm": paced.method.algorithm,
+            "protocol": paced.method.protocol,
+            "fabric_slowdown": slowdown,
+        }
+        pieces.append(pd.DataFrame(columns, index=paced.calls))
+    table = pd.concat(pieces).sort_index().reset_index(drop=True)
+    table.attrs["assumptions"] = assumptions(*options[:2], sweep.fabric, sweep.algorithm)
+    table.attrs["warnings"] = cautions(sweep.fabric, table["fabric_slowdown"].max())
+    return table
+
+
+def _bus_factor(sweep: Sweep) -> float:
+    operation = "send" if sweep.operation == "send_recv" else sweep.operation
+    return bus_factor(operation, len(sweep.ranks))
+
+
+def _slowdown(paced: Paced, fabric: Fabric) -> float:
+    """A call's flows start together, so its transfer is linear in size and one run serves all."""
+    if not len(paced.source):
+        raise InputError("With these splits nothing is sent. Give another rank a share.")
+    flows = paced.flows(np.array([_TRIAL_NS / paced.cost.ns_per_byte]))
+    zeros = np.zeros_like(flows.task)
+    no_edges = Edges(zeros[:0], zeros[:0], zeros[:0])
+    schedule = run_plan(Plan(zeros, zeros, no_edges, flows._replace(latency_ns=zeros)), fabric)
+    return round(int(schedule.end_ns.max()) / _TRIAL_NS, 4)

@@ -1,0 +1,48 @@
+"""What a predicted table of collective times rests on, and where to doubt it."""
+
+from hta_replay.arrays import Ints
+from hta_replay.fabric.model import Fabric
+from hta_replay.flows.constants import GPUS, MEASURED_ON
+from hta_replay.flows.layout import layout_on
+from hta_replay.trace.notices import count_of
+
+_NOTABLE_SLOWDOWN = 1.05
+
+
+def assumptions(operation: str, ranks: Ints, fabric: Fabric, algorithm: str | None) -> list[str]:
+    hardware, layout = fabric.hardware, layout_on(fabric, ranks)
+    network = hardware.network if layout.domains > 1 else ""
+    unit = "NVLink domain" if hardware.gpus_per_domain > hardware.gpus_per_host else "host"
+    placed = f"The ranks fill the fabric's first GPUs, in {count_of(layout.domains, unit)}"
+    if operation == "send":
+        placed = f"GPU {ranks[0]} sends to GPU {ranks[1]}"
+    chosen = f"The algorithm is forced to {algorithm}" if algorithm else "NCCL picks the algorithm"
+    notes = [
+        f"{placed}. Nothing else uses the fabric.",
+        f"{chosen}, with default settings: no tuner, SHARP or symmetric memory. Each GPU has a "
+        "process of its own, and all arrive together.",
+    ]
+    if network:
+        notes.append(
+            f"Each host has {hardware.nics_per_host} x {hardware.nic_gbit:g} Gbit/s ({network}). "
+            "Paths are picked by ECMP, without adaptive routing."
+        )
+    if network not in MEASURED_ON.get(hardware.gpu.upper(), ()):
+        what = (hardware.gpu or "this GPU") + (f" over {network}" if network else "")
+        notes.append(f"The constants for {what} were not checked against a measured table.")
+    return notes
+
+
+def cautions(fabric: Fabric, slowdown: float) -> list[str]:
+    notes, gpu = list(fabric.notices), fabric.hardware.gpu
+    if gpu.upper() not in GPUS and fabric.hardware.gpus_per_domain > 1:
+        notes.append(
+            f"The GPU type {gpu!r} is not known, so it is timed as an H100 without NVLS. "
+            f"The known ones are {', '.join(GPUS)}."
+        )
+    if slowdown >= _NOTABLE_SLOWDOWN:
+        notes.append(
+            f"Slow, oversubscribed or colliding links make transfers up to {slowdown:,.2f} times "
+            "as long as on a healthy network that never blocks."
+        )
+    return notes

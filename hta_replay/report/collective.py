@@ -1,0 +1,40 @@
+"""A collective's predicted times as a summary, and as a table like nccl-tests'."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+from rich.console import RenderableType
+from rich.table import Table
+
+from hta_replay.flows.sweep import Sweep
+from hta_replay.report.summary import Summary
+from hta_replay.report.terminal import _add, _heading, _line, _table
+from hta_replay.report.text import printable
+
+
+def summarize(sweep: Sweep, table: pd.DataFrame) -> Summary:
+    return {
+        "schema": 1,
+        "operation": sweep.operation,
+        "fabric": sweep.fabric.name,
+        "gpus": len(sweep.ranks),
+        "rows": table.to_dict("records"),
+        "assumptions": table.attrs["assumptions"],
+        "warnings": table.attrs["warnings"],
+    }
+
+
+def collective_screen(summary: Summary) -> Iterator[RenderableType]:
+    about = f"{summary['operation']} among {summary['gpus']:,} GPUs"
+    yield _line("Predicted", f"{about} on {printable(summary['fabric'])}\n")
+    table = _table("size (B)", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "algorithm", "protocol")
+    table.columns[0].justify, table.columns[0].no_wrap = "right", True
+    for row in summary["rows"]:
+        figures = f"{row['time_us']:.1f}", f"{row['algbw_gbps']:.2f}", f"{row['busbw_gbps']:.2f}"
+        _add(table, str(row["size_bytes"]), *figures, row["algorithm"], row["protocol"])
+    yield table
+    yield _heading("Assumptions")
+    listed = Table.grid(padding=(0, 1))
+    for assumption in summary["assumptions"]:
+        _add(listed, "-", assumption)
+    yield listed
