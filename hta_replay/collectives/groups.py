@@ -8,6 +8,14 @@ from hta_replay.trace.metadata import Metadata
 
 _WHOLE_LIST = re.compile(r"\[\s*\d{1,9}(\s*,\s*\d{1,9})*\s*\]")
 _CUT_LIST = re.compile(r"\[\s*(\d{1,9})\s*,\s*(\d{1,9})\s*,.*\.\.\.")
+# By the descriptions that Megatron and DeviceMesh give. The first pattern found decides.
+_ROLES = {
+    r"expert_data|(^|_)(edp|dp_ep|ep_dp)(_|$)": "ep_dp",
+    r"data_parallel|(^|_)(dp|ddp|fsdp|hsdp|replicate)(_|$)": "dp",
+    r"tensor_(model_)?parallel|(^|_)tp(_|$)": "tp",
+    r"pipeline|(^|_)pp(_|$)": "pp",
+    r"expert|(^|_)ep(_|$)": "ep",
+}
 
 
 class Group(NamedTuple):
@@ -15,6 +23,7 @@ class Group(NamedTuple):
     ranks: Sequence[int]  # empty if not known
     size: int
     assumed: bool  # the trace names no group, so it is taken to be the whole job
+    role: str = ""  # the kind of parallelism that its description names
 
 
 def whole_job(world_size: int, backend: str) -> Group:
@@ -32,7 +41,12 @@ def named_group(name: str, ranks: str, size: int, metadata: Metadata, world_size
         members = range(first, first + min(size, world_size) * stride, stride)
     if not members and size == world_size:
         members = range(world_size)
-    return Group(name, _canonical(members), len(members) or max(size, 0), assumed=False)
+    role = _role(metadata.group_descriptions.get(name, ""))
+    return Group(name, _canonical(members), len(members) or max(size, 0), False, role)
+
+
+def _role(description: str) -> str:
+    return next((role for text, role in _ROLES.items() if re.search(text, description.lower())), "")
 
 
 def _canonical(ranks: Sequence[int]) -> Sequence[int]:

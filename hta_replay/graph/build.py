@@ -52,6 +52,7 @@ def build_graph(run: Collectives) -> Graph:
         processes=[part.tasks for part in parts],
         arrival_task=arrival_task,
         transfer_task=transfer_task,
+        call_start_task=call_start_task,
         call_end_task=call_end_task,
         dropped_edges=int(dropped.sum()),
         unexplained_ns=unexplained,

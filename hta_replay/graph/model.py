@@ -84,8 +84,8 @@ class Graph:
     processes: list[ProcessTasks]
     arrival_task: Ints  # by collective: the last rank has arrived
     transfer_task: Ints  # by collective: lasts its measured transfer
-    call_end_task: (
-        Ints  # by call: from the transfer's end to its own, or all of it if it never waits
-    )
+    # By call. The second is what follows the transfer, or all of a call that never waits.
+    call_start_task: Ints
+    call_end_task: Ints
     dropped_edges: int
     unexplained_ns: Ints  # the long delays for which no cause was found

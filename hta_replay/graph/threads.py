@@ -14,7 +14,7 @@ from hta_replay.trace.kinds import LAST_ON_DEVICE, Kind
 from hta_replay.trace.links import pick, step_marks
 from hta_replay.trace.model import ProcessEvents
 
-_BACKWARD = re.compile(r"^autograd::|Backward")
+BACKWARD = re.compile(r"^autograd::|Backward")
 _IDLE_NS = 200_000
 
 
@@ -26,7 +26,7 @@ class Threads(NamedTuple):
 
 def find_threads(events: ProcessEvents, lanes: Lanes) -> Threads:
     """The main thread is the one that marks the steps, else the one that launches most."""
-    backward = events.thread(events.named(_BACKWARD.search, Kind.OPERATOR))
+    backward = events.thread(events.named(BACKWARD.search, Kind.OPERATOR))
     launching = events.thread(lanes.launch[lanes.launch >= 0])
     working = events.thread(events.of_kind(Kind.OPERATOR, Kind.API_CALL))
     stepping = events.thread(step_marks(events))

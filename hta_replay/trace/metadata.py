@@ -1,6 +1,6 @@
 """What a trace's top-level keys say about the process that wrote it. Any of them may be absent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hta_replay.trace.values import to_integer
@@ -17,6 +17,7 @@ class Metadata:
     devices_on_host: int
     host: str
     base_time_ns: int
+    group_descriptions: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 def read_metadata(top_level: dict[str, Any]) -> Metadata:
@@ -25,18 +26,20 @@ def read_metadata(top_level: dict[str, Any]) -> Metadata:
         distributed = {}
     rank, world_size = (to_integer(distributed.get(key)) for key in ("rank", "world_size"))
     devices = _objects(top_level.get("deviceProperties"))
+    groups = _objects(distributed.get("pg_config"))
     return Metadata(
         rank=rank if 0 <= rank < 2**31 else None,
         world_size=world_size if 0 < world_size < 2**31 else None,
         groups={
             str(group.get("pg_name")): tuple(map(to_integer, group["ranks"]))
-            for group in _objects(distributed.get("pg_config"))
+            for group in groups
             if isinstance(group.get("ranks"), list) and group["ranks"]
         },
         device=str(devices[0].get("name") or "") if devices else "",
         devices_on_host=len(devices),
         host=str(top_level.get("host_name") or ""),
         base_time_ns=max(0, to_integer(top_level.get("baseTimeNanoseconds"))),
+        group_descriptions={str(g.get("pg_name")): str(g.get("pg_desc") or "") for g in groups},
     )
 
 
