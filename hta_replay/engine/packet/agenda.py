@@ -6,9 +6,10 @@ wait in a heap, and enter the wheel before anything else can be scheduled for th
 
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet.heap import drop_first, push
 from hta_replay.engine.packet.state import NEVER, NO_EVENT, Bucket, Network, Port
-from hta_replay.engine.packet.tables import inlined, unsigned
+from hta_replay.engine.packet.tables import unsigned
 
 
 @inlined
@@ -32,11 +33,11 @@ def discard(net: Network, event: int) -> None:
 
 @inlined
 def append(net: Network, queue: Bucket | Port, event: int) -> None:
+    """Without a branch, which the processor would often guess wrong: `NO_EVENT` has a row."""
+    was_empty = queue.first == NO_EVENT
+    net.events[unsigned(queue.last * (not was_empty))].next = event
     net.events[event].next = NO_EVENT
-    if queue.first == NO_EVENT:
-        queue.first = event
-    else:
-        net.events[queue.last].next = event
+    queue.first |= event * was_empty
     queue.last = event
 
 

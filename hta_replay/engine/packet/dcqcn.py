@@ -3,9 +3,10 @@
 The timers wake nothing, so they are no events: a sender catches up when it is next looked at.
 """
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet.sender import set_rate
 from hta_replay.engine.packet.state import NEVER, Globals, Sender
-from hta_replay.engine.packet.tables import called, inlined
+from hta_replay.engine.packet.tables import called
 
 
 @called

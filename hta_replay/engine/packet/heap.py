@@ -1,7 +1,8 @@
 """The agenda's distant events. `heapq` needs a list, which can't outlast a compiled call."""
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet.state import NEVER, Distant, Globals
-from hta_replay.engine.packet.tables import Table, called, inlined
+from hta_replay.engine.packet.tables import Table, called
 
 
 @called

@@ -1,9 +1,9 @@
 """HPCC: switches stamp their load on each packet, and the sender steers by the busiest."""
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet.link import wire_ns
 from hta_replay.engine.packet.sender import set_rate
 from hta_replay.engine.packet.state import PATH_END, Globals, Network, Port, Sender, Stamp
-from hta_replay.engine.packet.tables import inlined
 
 # What ns-3's header can hold
 PORT_RATES = 25e9, 50e9, 100e9, 200e9, 400e9

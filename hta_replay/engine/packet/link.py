@@ -1,8 +1,9 @@
 """Putting a packet on the wire, and counting what each link carries."""
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet.agenda import schedule
 from hta_replay.engine.packet.state import Globals, Network, Port, Use
-from hta_replay.engine.packet.tables import Table, called, inlined, signed, unsigned
+from hta_replay.engine.packet.tables import Table, called, signed, unsigned
 
 FIRST_PORT_EVENT = 1  # each link has its own `PORT_FREE` event, from here on
 

@@ -1,5 +1,6 @@
 """The two ends of a flow: cutting it into packets, answering them, and hearing the answers."""
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet import dcqcn, hpcc
 from hta_replay.engine.packet.agenda import discard, new_event, schedule
 from hta_replay.engine.packet.link import wire_ns
@@ -17,7 +18,7 @@ from hta_replay.engine.packet.state import (
     Network,
     Sender,
 )
-from hta_replay.engine.packet.tables import called, inlined, unsigned
+from hta_replay.engine.packet.tables import called, unsigned
 
 
 @inlined

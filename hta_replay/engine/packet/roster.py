@@ -4,10 +4,11 @@ ns-3 removes finished senders only when its scan passes one, and does not always
 in the list. Both decide who sends next, so both are kept.
 """
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet import dcqcn
 from hta_replay.engine.packet.sender import ready_ns
 from hta_replay.engine.packet.state import LONG_AGO, NEVER, Globals, Network, Port, Sender, Slot
-from hta_replay.engine.packet.tables import Table, called, inlined, unsigned
+from hta_replay.engine.packet.tables import Table, called, unsigned
 
 NOBODY = -1
 SLOTS_PER_FLOW = 4  # a list moves to twice the room when it is full, and the old room is lost

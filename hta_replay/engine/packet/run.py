@@ -8,10 +8,10 @@ from hta_replay.engine.packet.loop import run_slice
 from hta_replay.engine.packet.setup import empty_network, with_room
 from hta_replay.engine.packet.state import Network
 from hta_replay.engine.plan import Congestion, Flows, LinkUse, Plan, Schedule, Watch
-from hta_replay.engine.tasks import Tasks, unstarted_tasks
+from hta_replay.engine.tasks import Tasks, refuse_cycle, unstarted_tasks
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
-from hta_replay.fabric.routing import Router, build_router, hop_counts
+from hta_replay.fabric.routing import Router, build_router
 
 MOST_PACKETS = 10**10
 MOST_EVENTS_AT_ONCE = 1 << 26
@@ -26,10 +26,11 @@ def run_packets(
     """`seed` is ns-3's run number, which decides the ECN marks. `ideal_ns` is left at 0."""
     flows, tasks = plan.flows, unstarted_tasks(plan)
     router = build_router(fabric, flows.source, flows.destination)
-    _check_flows(flows, router, conf)
+    _check_flows(flows, conf)
     net = empty_network(flows, fabric, router, conf, watch.bin_ns, seed)
     net = _run(net, tasks, router, flows, watch)
-    _check_finished(net, tasks, fabric, conf)
+    _refuse_deadlock(net, fabric, conf)
+    refuse_cycle(tasks)
     ports = net.ports
     return Schedule(
         tasks.start_ns,
@@ -57,11 +58,7 @@ def _run(net: Network, tasks: Tasks, router: Router, flows: Flows, watch: Watch)
     return net
 
 
-def _check_flows(flows: Flows, router: Router, conf: NetworkConf) -> None:
-    hops = hop_counts(router)
-    if not hops.all():
-        source, destination = flows.source[hops.argmin()], flows.destination[hops.argmin()]
-        raise InputError(f"The fabric has no path from node {source} to node {destination}.")
+def _check_flows(flows: Flows, conf: NetworkConf) -> None:
     packets = flows.size_bytes.sum() / conf.payload_bytes
     if not packets <= MOST_PACKETS:
         raise InputError(
@@ -84,7 +81,7 @@ def _check_room(net: Network) -> None:
         raise InputError(f"Link use would have over {MOST_USE_ROWS:,} rows. Take longer bins.")
 
 
-def _check_finished(net: Network, tasks: Tasks, fabric: Fabric, conf: NetworkConf) -> None:
+def _refuse_deadlock(net: Network, fabric: Fabric, conf: NetworkConf) -> None:
     if (paused := np.flatnonzero(net.ports["paused"])).size:
         stuck = (net.senders["acknowledged"] < net.senders["size"]).sum()
         raise InputError(
@@ -93,8 +90,6 @@ def _check_finished(net: Network, tasks: Tasks, fabric: Fabric, conf: NetworkCon
             f"good, and {stuck:,} flows can't finish. The routes wait for each other's buffers in "
             f"a cycle. Raise BUFFER_SIZE (now {conf.buffer_mib}), or use the fluid model."
         )
-    if tasks.waits_for.any():
-        raise ValueError(f"The plan has a cycle, for which task {tasks.waits_for.argmax()} waits.")
 
 
 def _link_use(net: Network) -> LinkUse:

@@ -2,8 +2,8 @@
 
 import math
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet.state import NEVER, Globals, Sender
-from hta_replay.engine.packet.tables import inlined
 
 
 @inlined

@@ -14,7 +14,7 @@ from hta_replay.engine.packet.tables import Table, doubled, table
 from hta_replay.engine.packet.window import window_and_rtt
 from hta_replay.engine.plan import UNBOUND_NS, Flows
 from hta_replay.fabric.model import Fabric, NodeKind
-from hta_replay.fabric.routing import Router, hop_counts
+from hta_replay.fabric.routing import Router, first_hops
 
 _FASTEST_BITS_PER_S = 1e15  # any packet takes 0 ns from here on
 _LEAST_SPARE_EVENTS = 1024
@@ -24,7 +24,7 @@ _WHEEL_BITS = 6, 16  # fewest and most
 def empty_network(
     flows: Flows, fabric: Fabric, router: Router, conf: NetworkConf, bin_ns: int, seed: int
 ) -> Network:
-    ports, hops = _ports(fabric, conf), hop_counts(router)
+    ports, hops = _ports(fabric, conf), np.diff(first_hops(router))
     window_bytes, rtt_ns = window_and_rtt(fabric, router, ports["rate"], conf.payload_bytes)
     packet_ns = max(conf.payload_bytes + conf.header_bytes, conf.ack_bytes) * 8e9 / ports["rate"]
     buckets = 1 << int(

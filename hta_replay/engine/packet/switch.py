@@ -1,11 +1,12 @@
 """Forwarding: a switch's shared buffer, its PFC frames and its ECN marks."""
 
+from hta_replay.compiled import inlined
 from hta_replay.engine.packet import hpcc
 from hta_replay.engine.packet.agenda import new_event
 from hta_replay.engine.packet.chance import uniform
 from hta_replay.engine.packet.link import transmit
 from hta_replay.engine.packet.state import DATA, PFC_FRAME, Buffer, Network, Port
-from hta_replay.engine.packet.tables import called, inlined
+from hta_replay.engine.packet.tables import called
 
 RESERVED_BYTES = 4096  # for each port, outside the shared buffer
 FRAME_BYTES = 43

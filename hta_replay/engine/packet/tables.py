@@ -1,4 +1,4 @@
-"""Arrays of records, and the decorators for the functions of the event loop that work on them.
+"""Arrays of records whose fields are declared, and type-checked, as a class.
 
 numba passes a record as one pointer, and a record's fields share cache lines.
 """
@@ -17,14 +17,6 @@ Tiny = Annotated[int, np.int8]
 
 unsigned = cast(Callable[[int], int], np.uint64)
 signed = cast(Callable[[int], int], np.int64)
-
-# Counting references to the arrays at each call would cost several times the work itself.
-_LOOP_OPTIONS = {
-    "_nrt": False,
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
 
 _Record = TypeVar("_Record")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -66,10 +58,6 @@ def _dtype(record: type) -> np.dtype[np.void]:
 
 
 def called(function: _Function) -> _Function:
-    """For compiled callers only, in whose cache it ends up. It can't allocate."""
-    return cast(_Function, numba.njit(**_LOOP_OPTIONS)(function))
-
-
-def inlined(function: _Function) -> _Function:
-    """Like `called`, for what runs for most packets or takes the whole `Network`."""
-    return cast(_Function, numba.njit(forceinline=True, **_LOOP_OPTIONS)(function))
+    """Like `inlined`, for what is seldom needed: it stays a call, which keeps the loop small."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(_Function, numba.njit(_nrt=False, error_model="numpy", **wrappers)(function))
