@@ -9,6 +9,7 @@ from hta_replay.arrays import Ints
 from hta_replay.flows.records import NOTHING_LISTED, FlowRecords, Listed, first_set
 
 Depends = Literal["parents", "prev-ranks", "prev-ids", "none"]
+MAY_BE_RANKS = "If prev holds ranks, as in SimAI's recordings, use --depends prev-ranks."
 
 
 class Waits(NamedTuple):
@@ -22,8 +23,7 @@ def find_waits(records: FlowRecords, depends: Depends, nodes: int) -> Waits:
     if depends == "parents":
         return Waits(rows_of_ids(records, records.parents, "parent"), records.parents.row)
     if depends == "prev-ids":
-        remedy = "If prev holds ranks, as in SimAI's recordings, use --depends prev-ranks."
-        return Waits(rows_of_ids(records, records.prev, "prev", remedy), records.prev.row)
+        return Waits(rows_of_ids(records, records.prev, "prev", MAY_BE_RANKS), records.prev.row)
     if depends == "prev-ranks":
         return _latest_of_ranks(records, nodes)
     return Waits(*NOTHING_LISTED)

@@ -5,7 +5,10 @@ import math
 import numpy as np
 import pandas as pd
 
-from hta_replay.engine.plan import LinkUse, Schedule
+from hta_replay.arrays import Floats
+from hta_replay.engine.conf import NetworkConf
+from hta_replay.engine.framing import frame
+from hta_replay.engine.plan import Flows, LinkUse, Schedule
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 
@@ -14,7 +17,13 @@ _USUAL_ROWS = 1_000_000
 _MOST_ROWS = 20_000_000
 
 
-def link_totals(schedule: Schedule, fabric: Fabric, makespan_ns: int) -> pd.DataFrame:
+def link_capacity(flows: Flows, fabric: Fabric, conf: NetworkConf) -> Floats:
+    """In bytes per ns. A little above the stated speed, as ns-3 rounds packet times down."""
+    framing = frame(flows, fabric, conf)
+    return np.where(framing.packet_ns > 0, framing.capacity, fabric.bytes_per_ns)
+
+
+def link_totals(schedule: Schedule, fabric: Fabric, capacity: Floats) -> pd.DataFrame:
     """The links that carried anything, the busiest first."""
     links = pd.DataFrame(
         {
@@ -25,7 +34,8 @@ def link_totals(schedule: Schedule, fabric: Fabric, makespan_ns: int) -> pd.Data
             **(schedule.congestion._asdict() if schedule.congestion else {}),
         }
     )
-    links.insert(4, "utilization", schedule.link_bytes / fabric.bytes_per_ns / max(makespan_ns, 1))
+    makespan_ns = schedule.end_ns.max(initial=1)
+    links.insert(4, "utilization", schedule.link_bytes / capacity / makespan_ns)
     used = links[(links.iloc[:, 3:] > 0).any(axis=1)]
     return used.sort_values("utilization", ascending=False, kind="stable", ignore_index=True)
 
@@ -49,7 +59,7 @@ def _round_up(value: float) -> int:
     return next(step * power for step in (1, 2, 5, 10) if step * power >= value)
 
 
-def use_over_time(use: LinkUse, fabric: Fabric, bin_ns: int) -> pd.DataFrame:
+def use_over_time(use: LinkUse, fabric: Fabric, capacity: Floats, bin_ns: int) -> pd.DataFrame:
     order = np.lexsort((use.link, use.bin))
     link, bin_, wire_bytes = use.link[order], use.bin[order].astype(np.int64), use.wire_bytes[order]
     return pd.DataFrame(
@@ -59,6 +69,6 @@ def use_over_time(use: LinkUse, fabric: Fabric, bin_ns: int) -> pd.DataFrame:
             "from_node": fabric.link_from[link],
             "to_node": fabric.link_to[link],
             "wire_bytes": wire_bytes,
-            "utilization": wire_bytes / fabric.bytes_per_ns[link] / bin_ns,
+            "utilization": wire_bytes / capacity[link] / bin_ns,
         }
     )

@@ -1,4 +1,4 @@
-"""What a simulation assumed, and what of its input it left unused."""
+"""What a simulation assumed, and what of its input it left unused or doubts."""
 
 from collections.abc import Iterator
 
@@ -33,7 +33,7 @@ def assumptions(
     yield f"{conf.congestion_control.upper()}, {conf.payload_bytes:,}-byte payloads{shipped}."
 
 
-def unused_input(
+def input_notices(
     records: FlowRecords, depends: Depends, waits: Waits, conf: NetworkConf
 ) -> Iterator[str]:
     parents, prev = len(records.parents.value), len(records.prev.value)
@@ -41,6 +41,11 @@ def unused_input(
         yield (
             f"No flow has parents, and prev ({count_of(prev, 'value')}) was not used. "
             "--depends prev-ranks reads it as ranks, and --depends prev-ids as flow ids."
+        )
+    if depends == "parents" and _delays_look_absolute(records, waits):
+        yield (
+            "Every flow's delay is longer than its parents', so the delays may be send times, as "
+            "SimAI's recorder writes them. They then count twice here; try --depends none."
         )
     if depends.startswith("prev") and parents and not prev:
         yield "No flow has anything in prev, and the parents were not used. Leave out --depends."
@@ -50,3 +55,10 @@ def unused_input(
         yield f"Sent {count_of(int(empty), 'flow')} of size 0 as 1 byte."
     if conf.ignored_keys:
         yield f"Ignored in the conf file: {', '.join(conf.ignored_keys)}."
+
+
+def _delays_look_absolute(records: FlowRecords, waits: Waits) -> bool:
+    prev, delay = records.prev.value, records.numbers("relative_delay_ns")
+    recorded = len(prev) > 0 and not np.array_equal(prev, records.parents.value)
+    before, after = delay[waits.before], delay[waits.after]
+    return bool(recorded and before.any() and (after > before).all())

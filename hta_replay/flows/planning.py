@@ -6,10 +6,12 @@ import pandas as pd
 from hta_replay.arrays import Flags, Ints
 from hta_replay.engine.plan import Edges, Flows, Plan
 from hta_replay.engine.tasks import first_flows, unstarted_tasks
-from hta_replay.flows.dependencies import Waits
+from hta_replay.fabric.model import Fabric
+from hta_replay.flows.dependencies import MAY_BE_RANKS, Depends, Waits
 from hta_replay.flows.records import FlowRecords, first_set
 
 LONGEST_RUN_NS = 2**53  # 104 days; a float holds every nanosecond up to here
+_MOST_COUNTED = 2**61  # bytes or nanoseconds, with room to spare in an int64
 _LONGEST_CYCLE_SHOWN = 6
 
 
@@ -45,16 +47,21 @@ def plan_flows(
     )
 
 
-def check_finishes(plan: Plan, records: FlowRecords, bytes_per_ns: float, remedy: str) -> None:
-    """Refuse a cycle or too long a run, from a trial with every flow at this speed."""
+def check_finishes(plan: Plan, records: FlowRecords, fabric: Fabric, depends: Depends) -> None:
+    """Refuse a cycle or too long a run, from a trial with every flow at the top speed."""
     flows, duration = plan.flows, plan.duration_ns.copy()
-    sending_ns = flows.latency_ns + flows.size_bytes / bytes_per_ns
+    if flows.size_bytes.sum() / fabric.bytes_per_ns.min(initial=1) > _MOST_COUNTED:
+        problem = "with the other flows, it is more than can be counted on the slowest link."
+        largest = flows.task[flows.size_bytes.argmax()]
+        raise records.origin.error(largest, f"{problem} Check the units of sizes and speeds.")
+    sending_ns = flows.latency_ns + flows.size_bytes / fabric.bytes_per_ns.max(initial=1)
     duration[flows.task] = np.minimum(sending_ns, LONGEST_RUN_NS)
     no_flows = Flows(*(column[:0] for column in flows))  # type: ignore[arg-type]
     tasks = unstarted_tasks(plan._replace(duration_ns=duration, flows=no_flows))
     first_flows(tasks)
     if tasks.waits_for.any():
         cycle = _a_cycle(plan.edges, tasks.waits_for > 0)
+        remedy = MAY_BE_RANKS if depends == "prev-ids" else "Remove one of these waits."
         raise records.origin.error(cycle[0], f"{_describe(cycle, records)} {remedy}")
     if (row := first_set(tasks.end_ns[: len(records.table)] >= LONGEST_RUN_NS)) is not None:
         problem = "it would finish after more than 104 days. Check the sizes, delays and durations."

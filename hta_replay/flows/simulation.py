@@ -21,13 +21,9 @@ from hta_replay.flows.dependencies import Depends, find_waits
 from hta_replay.flows.ends import FabricSpec, place_flows
 from hta_replay.flows.fields import MAX_AMOUNT, check_values
 from hta_replay.flows.files import read_flows
-from hta_replay.flows.link_use import choose_bin_ns, link_totals, use_over_time
+from hta_replay.flows.link_use import choose_bin_ns, link_capacity, link_totals, use_over_time
 from hta_replay.flows.planning import check_finishes, flow_rows, plan_flows
 from hta_replay.flows.records import FlowRecords
-
-_CYCLE_REMEDIES = {
-    "prev-ids": "If prev holds ranks, as in SimAI's recordings, use --depends prev-ranks.",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +69,7 @@ def simulate(
     fabric, ends, renumbered = place_flows(records, rows, fabric)
     waits = find_waits(records, depends, len(fabric.node_kind))
     plan = plan_flows(records, rows, ends, waits, send_latency_ns)
-    remedy = _CYCLE_REMEDIES.get(depends, "Remove one of these waits.")
-    check_finishes(plan, records, fabric.bytes_per_ns.max(initial=1e-9), remedy)
+    check_finishes(plan, records, fabric, depends)
 
     def run(name: str, model: Model, bin_ns: int) -> Schedule:
         watch = Watch(bin_ns, partial(on_progress, name) if on_progress else None)
@@ -82,18 +77,18 @@ def simulate(
 
     bin_ns = choose_bin_ns(run("Sizing bins", "fluid", 0), bin_ns) if link_use or bin_ns else 0
     schedule = run("Simulating", model, bin_ns)
-    makespan_ns = int(schedule.end_ns.max())
-    unused = notices.unused_input(records, depends, waits, conf)
-    found = (*schedule.cautions, *records.warnings, *renumbered, *unused, *fabric.notices)
+    use, capacity = schedule.link_use, link_capacity(plan.flows, fabric, conf)
+    doubts = notices.input_notices(records, depends, waits, conf)
+    found = (*schedule.cautions, *records.warnings, *renumbered, *doubts, *fabric.notices)
     for warning in found:
         warnings.warn(warning, TraceWarning, stacklevel=2)
     return Simulation(
-        makespan_ns,
+        int(schedule.end_ns.max()),
         model,
         flows=_flow_times(records, plan, schedule),
         kernels=_kernel_times(records, schedule),
-        links=link_totals(schedule, fabric, makespan_ns),
-        link_use=use_over_time(schedule.link_use, fabric, bin_ns) if schedule.link_use else None,
+        links=link_totals(schedule, fabric, capacity),
+        link_use=use_over_time(use, fabric, capacity, bin_ns) if use else None,
         fabric=fabric,
         assumptions=tuple(notices.assumptions(records, depends, model, conf, send_latency_ns)),
         warnings=found,

@@ -24,6 +24,7 @@ FORMAT_VERSION = "1"
 REQUIRED_COLUMNS = ("flow_id", "src", "dst", "size_bytes")
 LIST_COLUMNS = ("parents", "prev")
 OWN_COLUMNS = (*NUMBER_COLUMNS, "kind", *LIST_COLUMNS)
+_HINTS = {"layer": "layer", "delay": "relative_delay_ns", "parent": "parents"}
 _BATCH_BYTES = 1 << 23
 
 
@@ -83,7 +84,15 @@ def from_arrow(table: pa.Table, origin: Origin) -> FlowRecords:
     for name in others:
         frame[name] = _kept(table[name])
     parents, prev = (_listed(table, name, origin) for name in LIST_COLUMNS)
-    return FlowRecords(frame, parents, prev, origin)
+    return FlowRecords(frame, parents, prev, origin, tuple(_misnamed(table, origin)))
+
+
+def _misnamed(table: pa.Table, origin: Origin) -> Iterator[str]:
+    """A near miss of an optional column would otherwise be kept as a label, without a word."""
+    for word, own in _HINTS.items():
+        if own not in table.column_names:
+            for name in (name for name in table.column_names if word in name.lower()):
+                yield f"{origin.file}: the column {quoted(name)} is not used. Did you mean {own}?"
 
 
 def _kept(column: pa.ChunkedArray) -> "pd.Series[int]":
@@ -149,5 +158,13 @@ def _parse(fields: pa.Array, rows: Ints, name: str, origin: Origin) -> Ints:
     except InputError:
         if not pa.types.is_large_string(fields.type):
             raise
-    # pandas writes 5 as 5.0 in a column with gaps. Three zeros could mean thousands.
-    return whole_numbers(pc.replace_substring_regex(fields, r"\.00?$", ""), blame)
+    return whole_numbers(_in_plain_digits(fields), blame)
+
+
+def _in_plain_digits(texts: pa.Array) -> pa.Array:
+    """pandas writes `5.0` and R `1e+06`. `5.000` may be thousands, and `1.2E+11` is rounded."""
+    exact = pc.match_substring_regex(texts, r"^\d+(\.\d+e|[eE])\+?\d\d?$")
+    values = np.asarray(pc.if_else(exact, texts, "0.5").cast(pa.float64()))
+    whole = (values % 1 == 0) & (values <= 2**53)
+    digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(texts.type)
+    return pc.if_else(whole, digits, pc.replace_substring_regex(texts, r"\.00?$", ""))

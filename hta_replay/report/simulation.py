@@ -25,7 +25,7 @@ def summarize(result: Simulation) -> Summary:
         "gpus": len(result.fabric.gpu_nodes),
         "flows": len(flows),
         "kernels": len(result.kernels),
-        "size_bytes": sum(flows["size_bytes"].tolist()),  # can pass 64 bits
+        "size_bytes": int(flows["size_bytes"].sum()),
         "makespan_ns": result.makespan_ns,
         "last_flow_finish_ns": int(flows["finish_ns"].max()) if len(flows) else None,
         "slowdown": slowdown if len(flows) else None,

@@ -28,7 +28,7 @@ def simulation_screen(summary: Summary) -> Iterator[RenderableType]:
     yield _line("Makespan", _makespan(summary))
     if slowdown := summary["slowdown"]:
         figures = "  ".join(f"{name} {value:,.2f}x" for name, value in slowdown.items())
-        yield _line("Slowdown", figures) + Text("  (against running alone)", "dim")
+        yield _line("Slowdown", figures) + Text("  (1x is alone)", "dim")
     yield from _hottest_links(summary["hottest_links"])
     if summary["congestion"]:
         yield from _congestion(summary["congestion"])

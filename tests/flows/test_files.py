@@ -100,7 +100,7 @@ def test_any_name_stays_text_in_a_spreadsheet_and_comes_back(tmp_path, names):
     [
         f"{HEADER},parents\n0,0,1,5,\n1,1,2,6,\n2,2,0,7,0 1",
         f'\ufeff{HEADER},parents\r\n0,0,1,5,\r\n\r\n1,1,2,6,\r\n2,2,0,7,"[0, 1]"\r\n,,,,\r\n  \r\n',
-        "Flow_ID; SRC; dst; size_bytes; parents;\n0; 0; 1; 5; ;\n1;1;2;6;;\n2;2;0;7;0,1;\n",
+        "Flow_ID; SRC; dst; size_bytes; parents;\n0; 0; 1; 5; ;\n1;1;2;0.6e+01;;\n2;2;0;7;0,1;\n",
         "src\tflow_id\tdst\tsize_bytes\tparents\n0\t0\t1\t5.0\t[]\n1\t1\t2\t6\t\n2\t2\t0\t7\t0 1\n",
     ],
 )
@@ -114,6 +114,12 @@ def test_a_csv_as_people_type_and_save_it(tmp_path, text):
     }
 
 
+def test_a_column_with_nearly_the_right_name_is_pointed_out(tmp_path):
+    path = text_file(tmp_path, f"{HEADER},Delay_ns,layer,layer_name\n0,0,1,5,9,0,a")
+    (warning,) = read_flows(path).warnings
+    assert warning.endswith("'Delay_ns' is not used. Did you mean relative_delay_ns?")
+
+
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
@@ -122,6 +128,7 @@ def test_a_csv_as_people_type_and_save_it(tmp_path, text):
         ("1,0,1,,,,", "size_bytes is missing"),
         ("1,0,1,1.000,,,", "in size_bytes, '1.000' is not a whole number"),
         ("1,0,1,1.23457E+11,,,", "in size_bytes, '1.23457E+11' is not a whole number"),
+        ("1,0,1,1.25e1,,,", "in size_bytes, '1.25e1' is not a whole number"),
         ("1,0,1,5,0 x,,", "in parents, 'x' is not a whole number"),
         ("1,0,1,5,,memcpy,", "kind is 'memcpy'"),
         ("1,0,,,,kernel,", "duration_ns is missing"),

@@ -108,6 +108,16 @@ def test_what_was_unused_or_changed_is_said(run):
     )
 
 
+@pytest.mark.parametrize(("last_delay", "warned"), [(20_000, True), (10_000, False)])
+def test_delays_that_look_like_send_times_are_pointed_out(run, last_delay, warned):
+    result = run(
+        line(5, prev=[1]),
+        line(6, prev=[1], parents=[5], delay=10_000),
+        line(7, prev=[1], parents=[6], delay=last_delay),
+    )
+    assert any("send times" in warning for warning in result.warnings) == warned
+
+
 def test_kernels_wait_for_parents_and_delay_but_for_no_layer(tmp_path):
     path = text_file(
         tmp_path,
@@ -157,6 +167,8 @@ def test_a_cycle_can_pass_through_the_layer_gate(run):
 def test_times_that_would_overflow_are_refused(run):
     with pytest.raises(InputError, match=r"line 11: .* 104 days"):
         run(*(line(i, layer=i, delay=10**15) for i in range(10_000)))
+    with pytest.raises(InputError, match=r"line 2: .* more than can be counted"):
+        run(*(line(i, size=10**15) for i in range(10_000)))
 
 
 @pytest.mark.parametrize("option", [{"model": "ns3"}, {"depends": "prev"}, {"bin_ns": 0}])
@@ -192,7 +204,7 @@ def test_link_use_over_time_adds_up_to_the_totals(run, model):
     result = run(line(0, 0, 1, 4096_000), line(1, 2, 1, 4096_000), link_use=True, model=model)
     hottest = result.links.iloc[0]
     assert hottest[["from_node", "to_node", "wire_bytes"]].tolist() == [6, 1, 2 * 4148_000]
-    assert hottest["utilization"] == pytest.approx(2 * 4148_000 / 50 / result.makespan_ns)
+    assert hottest["utilization"] == pytest.approx(2000 * 82 / result.makespan_ns)  # packets, ns
     use = result.link_use
     assert set(use["end_ns"] - use["start_ns"]) == {1000}  # the run takes about 172 us
     summed = use.groupby(["from_node", "to_node"])["wire_bytes"].sum()
