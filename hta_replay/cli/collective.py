@@ -44,12 +44,13 @@ def collective(
     weights = None if splits is None else [options.factor(w, "--splits") for w in _items(splits)]
     if output and len(size_bytes) != 1:
         raise typer.BadParameter("It needs --sizes with exactly one size.", param_hint="--output")
-    _check_output(output, [Path(fabric), Path(fabric.rpartition(":")[0])])
+    _check_output(output, [])
     operation, algorithm = _known_names(operation, algorithm)
     from hta_replay.flows.sweep import DEFAULT_SIZES, run_sweep, set_up
     from hta_replay.report.collective import collective_screen, summarize
 
     sweep = set_up(operation, fabric, gpus, size_bytes or DEFAULT_SIZES, algorithm, weights)
+    _check_output(output, [*sweep.fabric.sources])
     if output:
         from hta_replay.flows.files import write_flows
         from hta_replay.flows.sweep_records import stepwise_records

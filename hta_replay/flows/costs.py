@@ -6,7 +6,7 @@ import numpy as np
 
 from hta_replay.arrays import Floats
 from hta_replay.collectives.names import bus_factor
-from hta_replay.fabric.model import Hardware
+from hta_replay.fabric.model import NETWORK_LATENCY_NS, Hardware
 from hta_replay.flows import constants
 from hta_replay.flows.algorithms import PAIRWISE, SPLIT, laps_of
 from hta_replay.flows.constants import NETWORKS, PROTOCOLS, gpu_of
@@ -43,10 +43,17 @@ class Cost(NamedTuple):
         return latency
 
 
-def cost_of(method: Method, layout: Layout, load: Load, hardware: Hardware) -> Cost:
+def cost_of(
+    method: Method,
+    layout: Layout,
+    load: Load,
+    hardware: Hardware,
+    path_ns: float = 2 * NETWORK_LATENCY_NS,
+) -> Cost:
+    """`path_ns` is the latency of the links between two domains."""
     local, network = _efficiencies(method, layout, load, hardware)
     links_ns = max(load.local_ns / local, load.network_ns / network)
-    hops_us = _hops_us(method, layout, hardware, load.wire_latency_ns / 1e3)
+    hops_us = _hops_us(method, layout, hardware, path_ns / 1e3)
     cycles = method.algorithm == "ring" and method.operation not in CHAINS
     return Cost(
         local_bytes=1 / local,

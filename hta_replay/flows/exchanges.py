@@ -35,5 +35,6 @@ def doubling(size: int) -> Pattern:
 def _shares(size: int, splits: Floats | None) -> Floats:
     if splits is None:
         return np.full(size, 1 / size)
-    shares: Floats = splits / (splits.sum(axis=-1).max() or 1)
+    scaled = splits / (splits.max() or 1)  # so that the sums can't overflow
+    shares: Floats = scaled / (scaled.sum(axis=-1).max() or 1)
     return shares

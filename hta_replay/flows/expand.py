@@ -5,6 +5,7 @@ loaded send, as only their timing is known.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pandas as pd
 from hta_replay.arrays import Floats, Ints
 from hta_replay.collectives.match import Collectives
 from hta_replay.collectives.names import bus_factor
-from hta_replay.flows.layout import lay_out
+from hta_replay.flows.layout import Layout, lay_out
 from hta_replay.flows.rings import CHAINS, ring_edges
 
 _RINGS = ("all_reduce", "all_gather", "reduce_scatter")
@@ -37,12 +38,17 @@ def expand(run: Collectives, calls: pd.DataFrame, gpus_per_host: int) -> pd.Data
 def _expand_alike(run: Collectives, calls: pd.DataFrame, per_host: int) -> Iterator[pd.DataFrame]:
     """Calls of one rank, group, operation and peer share a pattern."""
     alike: dict[Any, Any] = calls.groupby(["group", "operation", "rank", "peer"]).indices
+
+    @cache
+    def layout_of(group: int) -> Layout:
+        return lay_out(np.unique(run.groups[group].ranks), per_host, per_host)
+
     for (group, operation, rank, peer), rows in alike.items():
         ranks = run.groups[group].ranks
         if operation == "send" and peer >= 0:
             destination, share = np.array([peer]), np.ones(1)
         elif rank in ranks and 1 < len(ranks) <= MAX_RING_RANKS:
-            destination, share = _sends(operation, rank, np.unique(ranks), per_host)
+            destination, share = _sends(operation, rank, layout_of(group))
         else:
             continue
         sent = (share > 0) & (destination != rank)
@@ -57,11 +63,12 @@ def _expand_alike(run: Collectives, calls: pd.DataFrame, per_host: int) -> Itera
         )
 
 
-def _sends(operation: str, rank: int, ranks: Ints, per_host: int) -> tuple[Ints, Floats]:
+def _sends(operation: str, rank: int, layout: Layout) -> tuple[Ints, Floats]:
     """The ranks that one rank sends to, and each one's share of the buffer."""
+    ranks = layout.ranks
     if operation == "all_to_all" and len(ranks) <= MAX_PAIRWISE_RANKS:
         return ranks, np.full(len(ranks), 1 / len(ranks))
     if operation in _RINGS or (operation in CHAINS and rank != ranks[-1]):
-        edges = ring_edges(lay_out(ranks, per_host, per_host), np.searchsorted(ranks, [rank]))
+        edges = ring_edges(layout, np.searchsorted(ranks, [rank]))
         return ranks[edges.destination], edges.share * bus_factor(operation, len(ranks))
     return ranks[:0], np.zeros(0)

@@ -17,7 +17,6 @@ class Load(NamedTuple):
     local_ns: float
     network_ns: float
     local_gbps: float
-    wire_latency_ns: int  # from a NIC to another on its switch
 
 
 def load_of(pattern: Pattern, layout: Layout, fabric: Fabric) -> Load:
@@ -38,8 +37,7 @@ def load_of(pattern: Pattern, layout: Layout, fabric: Fabric) -> Load:
     # Where a host's GPUs have no links of their own, they talk through their NICs.
     local_ns = local / (local_rate or network_rate or np.inf)
     network_ns = network / (network_rate or local_rate or np.inf)
-    wire_latency_ns = 2 * int(fabric.latency_ns.max(initial=0))
-    return Load(crosses, float(local_ns), network_ns, local_rate, wire_latency_ns)
+    return Load(crosses, float(local_ns), network_ns, local_rate)
 
 
 def _busiest(ends: Ints, share: Floats) -> float:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ MOST_ALL_TO_ALL_GPUS = 2_048
 MOST_BYTES = 1 << 40
 DEFAULT_SIZES = tuple(1 << power for power in range(3, 34))
 
-_TRIAL_NS = 1e11  # so long that latency and rounding vanish from a trial's rate
+_TRIAL_NS = 1e7  # long enough that whole nanoseconds don't show in a trial's rate
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,9 @@ def run_sweep(sweep: Sweep) -> pd.DataFrame:
         pieces.append(pd.DataFrame(columns, index=paced.calls))
     table = pd.concat(pieces).sort_index().reset_index(drop=True)
     table.attrs["assumptions"] = assumptions(*options[:2], sweep.fabric, sweep.algorithm)
-    table.attrs["warnings"] = cautions(sweep.fabric, table["fabric_slowdown"].max())
+    table.attrs["warnings"] = cautions(
+        sweep.fabric, sweep.algorithm, table["fabric_slowdown"].max()
+    )
     return table
 
 
@@ -122,10 +124,10 @@ def _bus_factor(sweep: Sweep) -> float:
 
 def _slowdown(paced: Paced, fabric: Fabric) -> float:
     """A call's flows start together, so its transfer is linear in size and one run serves all."""
-    if not len(paced.source):
-        raise InputError("With these splits nothing is sent. Give another rank a share.")
+    if not len(paced.connections.source):
+        raise InputError("With these splits nothing is sent. Give a rank besides the root a share.")
     flows = paced.flows(np.array([_TRIAL_NS / paced.cost.ns_per_byte]))
     zeros = np.zeros_like(flows.task)
-    no_edges = Edges(zeros[:0], zeros[:0], zeros[:0])
-    schedule = run_plan(Plan(zeros, zeros, no_edges, flows._replace(latency_ns=zeros)), fabric)
+    plan = Plan(zeros, zeros, Edges(*[zeros[:0]] * 3), flows._replace(latency_ns=zeros))
+    schedule = run_plan(plan, replace(fabric, latency_ns=np.zeros_like(fabric.latency_ns)))
     return round(int(schedule.end_ns.max()) / _TRIAL_NS, 4)

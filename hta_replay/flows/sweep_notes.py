@@ -2,7 +2,7 @@
 
 from hta_replay.arrays import Ints
 from hta_replay.fabric.model import Fabric
-from hta_replay.flows.constants import GPUS, MEASURED_ON
+from hta_replay.flows.constants import GPUS, MEASURED_ON, gpu_of
 from hta_replay.flows.layout import layout_on
 from hta_replay.trace.notices import count_of
 
@@ -19,8 +19,8 @@ def assumptions(operation: str, ranks: Ints, fabric: Fabric, algorithm: str | No
     chosen = f"The algorithm is forced to {algorithm}" if algorithm else "NCCL picks the algorithm"
     notes = [
         f"{placed}. Nothing else uses the fabric.",
-        f"{chosen}, with default settings: no tuner, SHARP or symmetric memory. Each GPU has a "
-        "process of its own, and all arrive together.",
+        f"{chosen}, with default settings: no tuner, SHARP or symmetric memory. All ranks arrive "
+        f"together, and a host needs {gpu_of(hardware).least_us:g} us to issue a call.",
     ]
     if network:
         notes.append(
@@ -33,13 +33,15 @@ def assumptions(operation: str, ranks: Ints, fabric: Fabric, algorithm: str | No
     return notes
 
 
-def cautions(fabric: Fabric, slowdown: float) -> list[str]:
+def cautions(fabric: Fabric, algorithm: str | None, slowdown: float) -> list[str]:
     notes, gpu = list(fabric.notices), fabric.hardware.gpu
     if gpu.upper() not in GPUS and fabric.hardware.gpus_per_domain > 1:
         notes.append(
             f"The GPU type {gpu!r} is not known, so it is timed as an H100 without NVLS. "
             f"The known ones are {', '.join(GPUS)}."
         )
+    if (algorithm or "").startswith("nvls") and not gpu_of(fabric.hardware).nvls_efficiency:
+        notes.append(f"NCCL can't run {algorithm} on {gpu}. These times are as if it could.")
     if slowdown >= _NOTABLE_SLOWDOWN:
         notes.append(
             f"Slow, oversubscribed or colliding links make transfers up to {slowdown:,.2f} times "

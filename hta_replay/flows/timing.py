@@ -13,8 +13,7 @@ from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.engine.plan import Flows
 from hta_replay.fabric.model import Fabric, NodeKind
 from hta_replay.fabric.routing import find_routes
-from hta_replay.flows.algorithms import pattern
-from hta_replay.flows.compose import pick
+from hta_replay.flows.algorithms import PAIRWISE, pattern
 from hta_replay.flows.costs import Cost, Method, cost_of
 from hta_replay.flows.layout import layout_on
 from hta_replay.flows.loads import load_of
@@ -26,29 +25,37 @@ _CONNECTIONS_OVER_PORTS = 16  # enough that the hash all but surely finds both p
 _MOST_SPLIT_FLOWS = 1 << 18  # more flows than this spread well as they are
 
 
+class Connections(NamedTuple):
+    """The flows of one call."""
+
+    source: Ints
+    destination: Ints
+    share: Floats  # of the full buffer
+    crosses: Flags  # it leaves its domain
+    path_ns: Ints
+
+
 class Paced(NamedTuple):
     """The calls that run under one algorithm and protocol."""
 
     calls: Ints  # places in the sizes that were asked for
     method: Method
     cost: Cost
-    # By flow of one call
-    source: Ints
-    destination: Ints
-    wire_share: Floats  # of the full buffer
-    path_ns: Ints  # the part of the cost's latency that the fabric adds by itself
+    connections: Connections
 
     def flows(self, size_bytes: Floats) -> Flows:
-        """Call after call, `len(source)` flows each, as the tasks from 0 up."""
-        calls = len(size_bytes)
-        latency_ns = np.maximum(self.cost.latency_ns(size_bytes)[:, None] - self.path_ns, 0)
+        """Call after call, a flow for each connection, as the tasks from 0 up."""
+        cost, sent, calls = self.cost, self.connections, len(size_bytes)
+        wire_share = sent.share * np.where(sent.crosses, cost.network_bytes, cost.local_bytes)
+        # The cost counts the last path too, which the fabric adds by itself.
+        latency_ns = np.maximum(cost.latency_ns(size_bytes)[:, None] - sent.path_ns, 0)
         return Flows(
             task=np.arange(latency_ns.size),
-            source=np.tile(self.source, calls),
-            destination=np.tile(self.destination, calls),
-            size_bytes=np.outer(size_bytes, self.wire_share).ravel(),
+            source=np.tile(sent.source, calls),
+            destination=np.tile(sent.destination, calls),
+            size_bytes=np.outer(size_bytes, wire_share).ravel(),
             latency_ns=np.rint(latency_ns).astype(np.int64).ravel(),
-            max_bytes_per_ns=np.tile(self.wire_share / self.cost.ns_per_byte, calls),
+            max_bytes_per_ns=np.tile(wire_share / cost.ns_per_byte, calls),
         )
 
 
@@ -68,38 +75,30 @@ def pace(
     for name in np.unique(chosen.algorithm).tolist():
         made = pattern(operation, name, ranks, fabric, stepwise=False, root=root, splits=splits)
         load = load_of(made, layout, fabric)
-        made, crosses = _as_connections(made, load.crosses, fabric)
+        sent = _connect(made, load.crosses, fabric)
+        # Pairs wait for the longest path; a ring or tree passes over many.
+        paths = sent.path_ns[sent.crosses] if sent.crosses.any() else np.zeros(1)
+        path_ns = float(paths.max() if name in PAIRWISE else paths.mean())
         for protocol in np.unique(chosen.protocol[chosen.algorithm == name]).tolist():
+            calls = np.flatnonzero((chosen.algorithm == name) & (chosen.protocol == protocol))
             method = Method(operation, name, protocol)
-            cost = cost_of(method, layout, load, fabric.hardware)
             yield Paced(
-                np.flatnonzero((chosen.algorithm == name) & (chosen.protocol == protocol)),
-                method,
-                cost,
-                made.source,
-                made.destination,
-                made.share * np.where(crosses, cost.network_bytes, cost.local_bytes),
-                crosses * load.wire_latency_ns,
+                calls, method, cost_of(method, layout, load, fabric.hardware, path_ns), sent
             )
 
 
-def _as_connections(made: Pattern, crosses: Flags, fabric: Fabric) -> tuple[Pattern, Flags]:
+def _connect(made: Pattern, crosses: Flags, fabric: Fabric) -> Connections:
     """Each flow over the network as several, which ECMP routes apart."""
     outward = fabric.link_from[fabric.node_kind[fabric.link_to] == NodeKind.SWITCH]
     ports = np.bincount(outward, minlength=len(fabric.node_kind))[made.source[crosses]]
-    has_ports = ports.max(initial=0) > 1
-    wanted = _CONNECTIONS_OVER_PORTS if has_ports else _CHANNELS_A_NIC
+    wanted = _CONNECTIONS_OVER_PORTS if ports.max(initial=0) > 1 else _CHANNELS_A_NIC
     copies = np.where(crosses, np.clip(_MOST_SPLIT_FLOWS // max(len(ports), 1), 1, wanted), 1)
     whole = np.repeat(np.arange(len(copies)), copies)
-    parts = pick(made, whole)
-    weight = _even_over_ports(parts, whole, fabric) if has_ports else np.ones(len(whole))
-    share = parts.share * weight / np.bincount(whole, weight)[whole]
-    return parts._replace(share=share), crosses[whole]
-
-
-def _even_over_ports(parts: Pattern, whole: Ints, fabric: Fabric) -> Floats:
-    """The fabric picks a NIC's port by hash, whereas NCCL gives each port the same bytes."""
-    routes = find_routes(fabric, parts.source, parts.destination)
+    source, destination = made.source[whole], made.destination[whole]
+    routes = find_routes(fabric, source, destination)
+    # The fabric picks a NIC's port by hash, whereas NCCL gives each port the same bytes.
     port = whole * len(fabric.link_from) + routes.hop_link[routes.first_hop[:-1]]
-    _, same, sharers = np.unique(port, return_inverse=True, return_counts=True)
-    return 1 / sharers[same]
+    _, same_port, sharers = np.unique(port, return_inverse=True, return_counts=True)
+    weight = 1 / sharers[same_port]
+    share = made.share[whole] * weight / np.bincount(whole, weight)[whole]
+    return Connections(source, destination, share, crosses[whole], routes.latency_ns)
