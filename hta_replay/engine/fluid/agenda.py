@@ -21,7 +21,7 @@ class Agenda(NamedTuple):
 
 def empty_agenda(flows: int) -> Agenda:
     heap = records(flows, time_ns=np.int64, flow=np.int64)
-    return Agenda(heap, np.full(flows, _ABSENT, dtype=np.int32), np.zeros(1, dtype=np.int64))
+    return Agenda(heap, np.full(flows, _ABSENT, dtype=np.int64), np.zeros(1, dtype=np.int64))
 
 
 @inlined
@@ -31,13 +31,11 @@ def next_time_ns(agenda: Agenda) -> int:
 
 @inlined
 def call_by(agenda: Agenda, flow: int, time_ns: int) -> None:
-    """Enter the flow, or bring it forward. An earlier entry stays: putting it off costs more."""
-    place = int(agenda.place[flow])
+    """Enter the flow, or bring its entry forward."""
+    place = agenda.place[flow]
     if place == _ABSENT:
         place = agenda.size[0]
         agenda.size[0] += 1
-    elif agenda.heap[place].time_ns <= time_ns:
-        return
     while place:
         above = (place - 1) // _WAYS
         parent = agenda.heap[above]

@@ -10,14 +10,19 @@ from hta_replay.engine.fluid.network import Network, last_byte_ns, path_of
 from hta_replay.engine.fluid.queues import Queues, estimate_queue, note_entry, note_exit
 from hta_replay.engine.fluid.sharing import enter, leave, settle_next
 from hta_replay.engine.framing import Framing, time_alone
-from hta_replay.engine.tasks import Tasks, free_after, free_first
+from hta_replay.engine.tasks import Tasks, free_after
 from hta_replay.fabric.routing import Router, route_flow
+
+_STEP_WORK = 8
 
 
 class Run(NamedTuple):
     tasks: Tasks
     agenda: Agenda
     network: Network
+    # Flows that wait for no other, by start. They join the agenda late, which keeps it small.
+    firsts: Ints
+    least_latency_ns: int  # flows are routed this long after their release, in the same order
     # By flow
     send_latency_ns: Ints
     sending_ns: Ints  # had it been alone
@@ -34,21 +39,16 @@ class Transport(NamedTuple):
 
 
 @lean
-def begin(run: Run) -> None:
-    _call_freed(run, free_first(run.tasks))
-
-
-@lean
 def advance(run: Run, transport: Transport | None, meter: Meter, until_work: int) -> bool:
     """Run on, until that much work is done or the meter is full. True once nothing is left."""
     network, state = run.network, run.network.state
     while state.work < until_work:
-        state.work += 1
-        next_ns = next_time_ns(run.agenda)
+        state.work += _STEP_WORK
+        next_ns = _next_call_ns(run)
         # A negative delay can put a flow's start in the past; its bytes then leave now.
         if next_ns <= state.now_ns:
             _attend(run, transport, take_next(run.agenda))
-        elif state.unsettled:
+        elif state.settled < state.queued:
             link = settle_next(network)
             if transport is not None:
                 estimate_queue(transport.queues, network, run.tail_ns, link)
@@ -57,6 +57,7 @@ def advance(run: Run, transport: Transport | None, meter: Meter, until_work: int
         elif next_ns == NEVER_NS:
             return True
         elif meter.state.bin_ns > 0 and not close_bins(meter, network, next_ns):
+            state.work -= _STEP_WORK  # the step is taken again
             break
         else:
             state.now_ns = next_ns
@@ -67,23 +68,25 @@ def advance(run: Run, transport: Transport | None, meter: Meter, until_work: int
 def _attend(run: Run, transport: Transport | None, number: int) -> None:
     network, flow, now = run.network, run.network.flows[number], run.network.state.now_ns
     if transport is not None and not flow.routed:
-        _release(run, transport, number)
-        call_by(run.agenda, number, _entry_ns(run, number))
-    elif flow.rate == 0:
-        enter(network, number)
-        if transport is not None:
-            note_entry(transport.queues, network, transport.hop_ack_link, number)
-    elif last_byte_ns(flow) > now:  # it has slowed since this call was entered
-        call_by(run.agenda, number, last_byte_ns(flow))
-    else:
+        _route(run, transport, number)
+    if flow.rate > 0 and last_byte_ns(flow) > now:
+        _call(run, number, last_byte_ns(flow))
+    elif flow.rate > 0:
         leave(network, number)
         if transport is not None:
             note_exit(transport.queues, network, transport.hop_ack_link, number)
-        _call_freed(run, free_after(run.tasks, number, now + run.tail_ns[number]))
+        for freed in run.tasks.freed[: free_after(run.tasks, number, now + run.tail_ns[number])]:
+            _call(run, freed, _release_ns(run, freed) + run.least_latency_ns)
+    elif _release_ns(run, number) + run.send_latency_ns[number] > now:
+        _call(run, number, _release_ns(run, number) + run.send_latency_ns[number])
+    else:
+        enter(network, number)
+        if transport is not None:
+            note_entry(transport.queues, network, transport.hop_ack_link, number)
 
 
 @inlined
-def _release(run: Run, transport: Transport, number: int) -> None:
+def _route(run: Run, transport: Transport, number: int) -> None:
     flow = run.network.flows[number]
     links = path_of(run.network, flow)
     ack_links = transport.hop_ack_link[flow.first_hop : flow.first_hop + flow.hops]
@@ -94,23 +97,38 @@ def _release(run: Run, transport: Transport, number: int) -> None:
 
 
 @inlined
-def _call_freed(run: Run, count: int) -> None:
-    for number in run.tasks.freed[:count]:
-        release_ns = run.tasks.start_ns[run.tasks.flow_task[number]]
-        routed = run.network.flows[number].routed
-        call_by(run.agenda, number, _entry_ns(run, number) if routed else release_ns)
+def _next_call_ns(run: Run) -> int:
+    state = run.network.state
+    while state.firsts_called < len(run.firsts):
+        first = run.firsts[state.firsts_called]
+        time_ns = _release_ns(run, first) + run.least_latency_ns
+        if time_ns > next_time_ns(run.agenda):
+            break
+        _call(run, first, time_ns)
+        state.firsts_called += 1
+    return next_time_ns(run.agenda)
 
 
 @inlined
 def _call_retimed(run: Run) -> None:
-    for number in run.network.retimed[: run.network.state.retimed]:
+    """A flow that has sped up may well again, so it is called early and looked at afresh."""
+    state = run.network.state
+    for number in run.network.retimed[: state.retimed]:
         flow = run.network.flows[number]
         flow.retimed = False
-        if flow.rate > 0:
-            call_by(run.agenda, int(number), last_byte_ns(flow))
-    run.network.state.retimed = 0
+        end_ns = last_byte_ns(flow) if flow.rate > 0 else NEVER_NS
+        if end_ns < flow.due_ns:
+            early_ns = 0 if flow.due_ns == NEVER_NS else (end_ns - state.now_ns) // 2
+            _call(run, number, end_ns - early_ns)
+    state.retimed = 0
 
 
 @inlined
-def _entry_ns(run: Run, number: int) -> int:
-    return int(run.tasks.start_ns[run.tasks.flow_task[number]] + run.send_latency_ns[number])
+def _call(run: Run, number: int, time_ns: int) -> None:
+    run.network.flows[number].due_ns = time_ns
+    call_by(run.agenda, number, time_ns)
+
+
+@inlined
+def _release_ns(run: Run, number: int) -> int:
+    return int(run.tasks.start_ns[run.tasks.flow_task[number]])

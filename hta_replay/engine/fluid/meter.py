@@ -51,7 +51,6 @@ def _close_bin(meter: Meter, network: Network) -> bool:
             state.rows += 1
         link.bin_bytes = link.load * state.bin_ns
         busy |= link.sending > 0
-    network.state.work += len(network.links) // 8
     return busy
 
 

@@ -19,8 +19,8 @@ class Network(NamedTuple):
     hop_link: Ints  # the links of all paths in a row
     members: Ints  # the flows on each link, in a stretch that moves when it needs more room
     # Work to do before the clock may move
-    unsettled: Ints  # a ring of the links whose level is out of date
-    retimed: Ints  # the flows whose end has moved
+    unsettled: Ints  # the links whose level is out of date, in a ring of 2^n places
+    retimed: Ints  # the flows that will now end before their call in the agenda
     # Scratch, for the flows on one link
     demands: Floats
 
@@ -33,11 +33,13 @@ def empty_network(
         now_ns=np.int64,
         bin_left_ns=np.float64,  # from now to the end of the bin in which link use is counted
         slack=np.float64,  # see sharing.py
-        work=np.int64,  # events, and visits to flows
+        work=np.int64,  # steps of the loop, and visits to flows and links
+        passages=np.int64,  # flows that have entered, plus those that have left
         members_used=np.int64,
-        unsettled_from=np.int64,
-        unsettled=np.int64,
+        queued=np.int64,  # links put into `unsettled` so far
+        settled=np.int64,  # and taken out
         retimed=np.int64,
+        firsts_called=np.int64,
     )
     flows = records(
         len(size_bytes),
@@ -45,8 +47,9 @@ def empty_network(
         max_rate=np.float64,
         bytes_left=np.float64,  # as of `since_ns`
         since_ns=np.int64,
-        first_hop=np.int64,
-        hops=np.int32,
+        due_ns=np.int64,  # of its call in the agenda
+        first_hop=np.uint32,
+        hops=np.uint32,
         routed=np.bool_,
         retimed=np.bool_,
     )
@@ -70,11 +73,11 @@ def empty_network(
         state[0],
         flows,
         links,
-        hop_link=np.zeros(first_hop[-1], dtype=np.int32),
+        hop_link=np.zeros(first_hop[-1], dtype=np.uint32),
         # A stretch doubles only when half full, so a link takes under 8 places a flow in all.
-        members=np.empty(8 * first_hop[-1], dtype=np.int32),
-        unsettled=np.empty(len(links), dtype=np.int64),
-        retimed=np.empty(len(flows), dtype=np.int32),
+        members=np.empty(8 * first_hop[-1], dtype=np.uint32),
+        unsettled=np.empty(1 << len(links).bit_length(), dtype=np.int64),
+        retimed=np.empty(len(flows), dtype=np.int64),
         demands=np.empty(len(flows)),
     )
 

@@ -16,7 +16,7 @@ from hta_replay.engine.framing import Framing
 from hta_replay.fabric.model import Fabric, NodeKind
 from hta_replay.fabric.routing import build_router, find_routes, hop_counts
 
-_NOTABLE_CHANGE = 1 / 8
+_NOTABLE_CHANGE = 1 / 4
 _PFC_RESERVE_BYTES = 4096
 _PFC_SHARE = 1 / 8  # of the free buffer, which one ingress port may fill
 
@@ -30,23 +30,22 @@ class Queues(NamedTuple):
 def empty_queues(fabric: Fabric, conf: NetworkConf, framing: Framing) -> Queues:
     ports = records(
         len(fabric.link_from),
-        queues=np.bool_,  # a GPU's own link does not: its senders take turns
-        pauses=np.bool_,  # has ever
-        kmin_bytes=np.float64,
-        buffer_bytes=np.float64,
-        switch_ports=np.int64,
-        # The last estimate, and what it was made from
-        since_ns=np.int64,
-        wait_ns=np.float64,
-        marks=np.bool_,
-        level=np.float64,
-        sending=np.int64,
-        peak_bytes=np.float64,
         # Integrals over time, up to `since_ns`
+        since_ns=np.int64,
         wait_integral=np.float64,
         marking_ns=np.int64,
-        queue_bytes=np.float64,
-        would_pause=np.bool_,
+        # The last estimate, and what it was made from
+        wait_ns=np.float64,
+        marks=np.bool_,
+        pauses=np.bool_,
+        has_paused=np.bool_,
+        level=np.float64,
+        sending=np.int32,
+        # Fixed
+        queues=np.bool_,  # a GPU's own link does not: its senders take turns
+        switch_ports=np.int32,
+        kmin_bytes=np.float64,
+        buffer_bytes=np.float64,
     )
     kind, sender = fabric.node_kind[fabric.link_from], fabric.link_from
     at_switch = kind == NodeKind.SWITCH
@@ -89,19 +88,26 @@ def estimate_queue(queues: Queues, network: Network, tail_ns: Ints, index: int) 
     same_flows = abs(link.sending - port.sending) <= _NOTABLE_CHANGE * link.sending
     if not port.queues or (same_level and same_flows):
         return
-    _integrate(port, network.state.now_ns)
+    _close_estimate(port, network.state.now_ns)
     queue, held = 0.0, 0
     for number in members_of(network, link)[: link.listed if link.level < np.inf else 0]:
         flow = network.flows[number]
         if flow.rate == link.level:
-            offered = min(flow.max_rate, network.links[network.hop_link[flow.first_hop]].level)
-            ahead = queues.flows[number].wire_bytes * (1 - flow.rate / offered)
+            ahead = queues.flows[number].wire_bytes * (1 - flow.rate / _offered_rate(network, flow))
             queue += max(0.0, min(ahead, queues.window_bytes - flow.rate * tail_ns[number]))
             held += 1
     from_one_port = queue / max(1, min(held, port.switch_ports - 1))
-    port.level, port.sending, port.queue_bytes = level, link.sending, queue
+    port.level, port.sending = level, link.sending
     port.wait_ns, port.marks = queue / link.capacity, queue > port.kmin_bytes
-    port.would_pause = from_one_port > _PFC_SHARE * (port.buffer_bytes - queue)
+    port.pauses = from_one_port > _PFC_SHARE * (port.buffer_bytes - queue)
+
+
+@inlined
+def _offered_rate(network: Network, flow: Record) -> float:
+    """What the flow's own NIC would give it."""
+    nic = network.links[network.hop_link[flow.first_hop]]
+    unheld = max(flow.rate + nic.capacity - nic.load, nic.capacity / nic.sending)
+    return float(min(flow.max_rate, nic.level if nic.level < np.inf else unheld))
 
 
 @inlined
@@ -121,18 +127,23 @@ def _add_integrals(
     flow, seen, now = network.flows[number], queues.flows[number], network.state.now_ns
     for hop, index in enumerate(path_of(network, flow)):
         out, back = queues.ports[index], queues.ports[hop_ack_link[flow.first_hop + hop]]
-        _integrate(out, now)
-        _integrate(back, now)
-        seen.wait_integral += sign * (out.wait_integral + back.wait_integral)
-        seen.marking_ns += sign * out.marking_ns
+        seen.wait_integral += sign * (_wait_integral(out, now) + _wait_integral(back, now))
+        seen.marking_ns += sign * _marking_ns(out, now)
 
 
 @inlined
-def _integrate(port: Record, now: int) -> None:
-    """An estimate that is replaced within the same nanosecond counts for nothing."""
-    if port.wait_ns and now > port.since_ns:
-        port.wait_integral += port.wait_ns * (now - port.since_ns)
-        port.marking_ns += port.marks * (now - port.since_ns)
-        port.peak_bytes = max(port.peak_bytes, port.queue_bytes)
-        port.pauses |= port.would_pause
+def _close_estimate(port: Record, now: int) -> None:
+    """One that is replaced within the same nanosecond counts for nothing."""
+    port.wait_integral, port.marking_ns = _wait_integral(port, now), _marking_ns(port, now)
+    port.has_paused |= port.pauses and now > port.since_ns
     port.since_ns = now
+
+
+@inlined
+def _wait_integral(port: Record, now: int) -> float:
+    return float(port.wait_integral + port.wait_ns * (now - port.since_ns))
+
+
+@inlined
+def _marking_ns(port: Record, now: int) -> int:
+    return int(port.marking_ns + port.marks * (now - port.since_ns))

@@ -5,22 +5,20 @@ import numpy as np
 from hta_replay.arrays import Floats, Ints
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.fluid.agenda import empty_agenda
-from hta_replay.engine.fluid.loop import Run, Transport, advance, begin
+from hta_replay.engine.fluid.budget import Budget
+from hta_replay.engine.fluid.cautions import cautions
+from hta_replay.engine.fluid.loop import Run, Transport, advance
 from hta_replay.engine.fluid.meter import link_use, new_meter, take_rows
 from hta_replay.engine.fluid.network import Network, empty_network
 from hta_replay.engine.fluid.queues import empty_queues
 from hta_replay.engine.framing import frame
 from hta_replay.engine.plan import LinkUse, Plan, Schedule, Watch
-from hta_replay.engine.tasks import refuse_cycle, unstarted_tasks
+from hta_replay.engine.tasks import free_first, refuse_cycle, unstarted_tasks
 from hta_replay.fabric.model import Fabric
 from hta_replay.fabric.routing import build_router, find_routes, first_hops
 
-# Work is counted in events and visits to flows, so that a run repeats exactly on any machine.
-EXACT_WORK = 20_000_000
-EXACT_WORK_A_FLOW = 50
-SLACK = 0.01
-
-_SLICE_WORK = 1_000_000
+_SLICE_WORK_A_FLOW = 20
+_SLICE_WORK = (1_000_000, 20_000_000)  # least and most
 
 
 def run_fluid(plan: Plan, fabric: Fabric, conf: NetworkConf | None, watch: Watch) -> Schedule:
@@ -39,6 +37,7 @@ def run_fluid(plan: Plan, fabric: Fabric, conf: NetworkConf | None, watch: Watch
         ideal_ns=run.send_latency_ns + run.sending_ns + run.tail_ns,
         link_bytes=link_bytes.astype(np.float64),
         link_use=use,
+        cautions=tuple(cautions(run, transport, fabric, conf)) if transport and conf else (),
         slack=float(run.network.state["slack"]),
     )
 
@@ -66,8 +65,18 @@ def _over_packets(plan: Plan, fabric: Fabric, conf: NetworkConf) -> tuple[Run, T
 
 def _new_run(plan: Plan, network: Network, sending_ns: Ints, tail_ns: Ints) -> Run:
     latency_ns = np.array(plan.flows.latency_ns, dtype=np.int64)
-    agenda = empty_agenda(len(latency_ns))
-    return Run(unstarted_tasks(plan), agenda, network, latency_ns, sending_ns, tail_ns)
+    tasks = unstarted_tasks(plan)
+    firsts = tasks.freed[: free_first(tasks)]
+    return Run(
+        tasks,
+        empty_agenda(len(latency_ns)),
+        network,
+        firsts=firsts[np.argsort(tasks.start_ns[tasks.flow_task[firsts]])],
+        least_latency_ns=int(latency_ns.min()) if len(latency_ns) else 0,
+        send_latency_ns=latency_ns,
+        sending_ns=sending_ns,
+        tail_ns=tail_ns,
+    )
 
 
 def _drive(
@@ -76,13 +85,15 @@ def _drive(
     """Between slices Python hears Ctrl-C, reports progress and decides on slack."""
     network, state = run.network, run.network.state
     meter = new_meter(watch.bin_ns, len(network.links))
-    exact_work = EXACT_WORK + EXACT_WORK_A_FLOW * len(size_bytes)
-    rows, done = [], False
-    begin(run)
+    budget = Budget(len(size_bytes))
+    slice_work = int(np.clip(_SLICE_WORK_A_FLOW * len(size_bytes), *_SLICE_WORK))
+    rows, done, until_work = [], False, slice_work
     while not done:
-        done = advance(run, transport, meter, int(state["work"]) + _SLICE_WORK)
-        if transport and not done and state["work"] > exact_work:
-            state["slack"] = SLACK
+        done = advance(run, transport, meter, until_work)
+        if state["work"] >= until_work:  # a full meter also ends a slice, and must change no rate
+            until_work = int(state["work"]) + slice_work
+            if transport and not done:
+                state["slack"] = budget.review(int(state["work"]), int(state["passages"]))
         rows.append(take_rows(meter))
         if watch.on_progress:
             watch.on_progress(1.0 if done else _share_sent(network, size_bytes))

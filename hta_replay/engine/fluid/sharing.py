@@ -13,6 +13,7 @@ import numpy as np
 
 from hta_replay.arrays import Floats, Record
 from hta_replay.compiled import inlined
+from hta_replay.engine.fluid.agenda import NEVER_NS
 from hta_replay.engine.fluid.network import Network, drop_departed, join, members_of, path_of
 
 _ROUNDING = 1e-10
@@ -25,14 +26,16 @@ def enter(network: Network, number: int) -> None:
     for index in path_of(network, flow):
         join(network, network.links[index], number)
         flow.max_rate = min(flow.max_rate, network.links[index].capacity)
-    flow.since_ns = network.state.now_ns
+    flow.since_ns, flow.due_ns = network.state.now_ns, NEVER_NS
     _set_rate(network, number, _allowed_rate(network, flow))
+    network.state.passages += 1
 
 
 @inlined
 def leave(network: Network, number: int) -> None:
     flow = network.flows[number]
     _set_rate(network, number, 0.0)
+    network.state.passages += 1
     for index in path_of(network, flow):
         link = network.links[index]
         link.bin_bytes += flow.bytes_left  # what rounding its end to a nanosecond left over
@@ -46,14 +49,13 @@ def leave(network: Network, number: int) -> None:
 def settle_next(network: Network) -> int:
     """Give the link that has been unsettled longest a new level. Returns it."""
     state = network.state
-    index = int(network.unsettled[state.unsettled_from])
-    state.unsettled_from = (state.unsettled_from + 1) % len(network.links)
-    state.unsettled -= 1
+    index = network.unsettled[state.settled & (len(network.unsettled) - 1)]
+    state.settled += 1
     link = network.links[index]
     if _is_unsettled(link, state.slack):
         _reshare(network, link)
     link.unsettled = False
-    return index
+    return int(index)
 
 
 @inlined
@@ -103,19 +105,20 @@ def _allowed_rate(network: Network, flow: Record) -> float:
 def _set_rate(network: Network, number: int, rate: float) -> None:
     state, flow = network.state, network.flows[number]
     change = rate - flow.rate
+    state.work += flow.hops
     flow.bytes_left -= flow.rate * (state.now_ns - flow.since_ns)
     flow.rate, flow.since_ns = rate, state.now_ns
-    if not flow.retimed:
+    if flow.bytes_left < rate * (float(flow.due_ns) - state.now_ns) and not flow.retimed:
         flow.retimed, network.retimed[state.retimed] = True, number
         state.retimed += 1
     for index in path_of(network, flow):
         link = network.links[index]
         link.load += change
         link.bin_bytes += change * state.bin_left_ns
-        if not link.unsettled and _is_unsettled(link, state.slack):
+        if _is_unsettled(link, state.slack) & (not link.unsettled):
             link.unsettled = True
-            network.unsettled[(state.unsettled_from + state.unsettled) % len(network.links)] = index
-            state.unsettled += 1
+            network.unsettled[state.queued & (len(network.unsettled) - 1)] = index
+            state.queued += 1
 
 
 @inlined
