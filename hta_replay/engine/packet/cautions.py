@@ -42,7 +42,7 @@ def _buffers(net: Network, fabric: Fabric, conf: NetworkConf) -> Iterator[str]:
         yield (
             f"At {len(short):,} switches, such as node {short[0]}, the ports' PFC headroom alone "
             f"needs more than BUFFER_SIZE ({conf.buffer_mib} MiB). As in ns-3, they acted as if "
-            f"they had about 4 GiB. Give {conf.buffer_mib - (shared[short].min() >> 20)} or more."
+            f"they had gigabytes. Give {conf.buffer_mib - (shared[short].min() >> 20)} or more."
         )
 
 
@@ -50,7 +50,7 @@ def _links(net: Network, fabric: Fabric, conf: NetworkConf) -> Iterator[str]:
     used = net.ports["sent_bytes"] > 0
     if fabric.error_rate is not None and (lossy := (fabric.error_rate[used] > 0).sum()):
         yield f"{lossy:,} links in use have an error rate, but the packet model loses no packet."
-    rates = np.unique(net.ports["rate"][used])
+    rates = np.unique(net.senders["nic_rate"])
     packet_ns = (conf.payload_bytes + conf.header_bytes) * 8e9 / rates
     if (fast := packet_ns > np.floor(packet_ns) * _FAIR_ROUNDING).any():
         worst = (1 - np.floor(packet_ns) / packet_ns).max()

@@ -18,9 +18,13 @@ _STREAM_STEPS, _RUN_STEPS = 2**127, 2**76
 _Matrix = NDArray[np.object_]  # of Python's integers, which don't overflow
 
 
-def seeded(nodes: int, seed: int) -> Table[Recurrence]:
+def streams_of_set_up(nodes: int) -> int:
+    """How many ns-3 opens before the first packet: for the nodes' IP stacks and an error model."""
+    return 8 * nodes + 2
+
+
+def seeded(streams_taken: int, seed: int) -> Table[Recurrence]:
     """`seed` is ns-3's run number."""
-    streams_taken = 8 * nodes + 2  # in its set-up, by each node's IP stack and by the error model
     steps = seed * _RUN_STEPS + streams_taken * _STREAM_STEPS + 1
     rows = [_across_streams(*part, steps) for part in zip(_WEIGHTS, _MODULI, strict=True)]
     columns = zip(Recurrence.__annotations__, np.transpose(rows), strict=True)

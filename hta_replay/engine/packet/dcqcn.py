@@ -29,11 +29,14 @@ def hear_mark(run: Globals, sender: Sender) -> None:
 @called
 def catch_up(run: Globals, sender: Sender) -> None:
     while sender.timer_ns <= run.now:
-        if sender.increase_ns <= sender.decrease_ns:
+        increases, old_rate = sender.increase_ns <= sender.decrease_ns, sender.rate
+        if increases:
             _increase(run, sender)
         else:
             _decrease(run, sender)
         sender.increase_ns = sender.timer_ns + 1000 * run.increase_interval_us
+        if increases and sender.rate == old_rate and sender.target_rate == sender.nic_rate:
+            sender.increase_ns = NEVER  # fully recovered
         sender.timer_ns = min(sender.decrease_ns, sender.increase_ns)
 
 

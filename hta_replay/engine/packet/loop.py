@@ -21,7 +21,8 @@ from hta_replay.engine.packet.tables import called, signed, unsigned
 from hta_replay.engine.tasks import Tasks, finish_flow, first_flows
 from hta_replay.fabric.routing import Router, route_flow
 
-NEW_EVENTS_PER_EVENT = 4  # at most
+LATEST_NS = 2**62
+_MOST_NEW_EVENTS = 4  # that one event leads to
 
 # Why `_run_ports` returns
 _NOTHING_LEFT, _SLICE_OVER, _FLOW_RELEASED, _FLOW_FINISHED = range(4)
@@ -30,7 +31,7 @@ _NO_LINK = -1
 
 @compiled
 def run_slice(net: Network, tasks: Tasks, router: Router, latency_ns: Ints, begins: bool) -> bool:
-    """Run until `events_left` or a table is used up. Returns whether there is more to do."""
+    """Run until `work_left` or a table is used up. Returns whether there is more to do."""
     run = net.globals[0]
     if begins:
         _await_release(net, tasks, first_flows(tasks))
@@ -73,7 +74,7 @@ def _run_ports(net: Network) -> tuple[int, int]:
     """Returns why it stopped, and the flow concerned. What may allocate is left to the caller."""
     run = net.globals[0]
     while _may_go_on(net):
-        run.events_left -= 1
+        run.work_left -= 1
         event = next_event(net)
         if event == NO_EVENT:
             return _NOTHING_LEFT, 0
@@ -99,7 +100,8 @@ def _run_ports(net: Network) -> tuple[int, int]:
 def _may_go_on(net: Network) -> bool:
     run = net.globals[0]
     has_rows = run.use_rows + run.use_rows_per_event <= len(net.use)
-    return run.events_left > 0 and run.spare_events >= NEW_EVENTS_PER_EVENT and has_rows
+    has_events = run.spare_events >= _MOST_NEW_EVENTS
+    return run.work_left > 0 and has_events and has_rows and run.now < LATEST_NS
 
 
 @inlined

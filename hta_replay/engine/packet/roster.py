@@ -11,6 +11,7 @@ from hta_replay.engine.packet.state import LONG_AGO, NEVER, Globals, Network, Po
 from hta_replay.engine.packet.tables import Table, called, unsigned
 
 NOBODY = -1
+_SLOTS_PER_WORK = 16  # scanning them takes about as long as an event
 SLOTS_PER_FLOW = 4  # a list moves to twice the room when it is full, and the old room is lost
 
 
@@ -43,6 +44,8 @@ def next_sender(net: Network, port: Port) -> int:
                 chosen = place
                 break
         place = place + 1 if place + 1 < count else 0
+    if chosen == NOBODY:
+        net.globals[0].work_left -= count // _SLOTS_PER_WORK
     if first_finished < count:
         chosen = _remove_finished(net.slots, net.senders, port, first_finished, chosen)
     if chosen == NOBODY:
@@ -54,10 +57,12 @@ def next_sender(net: Network, port: Port) -> int:
 @inlined
 def wake_up_ns(net: Network, port: Port) -> int:
     """When the first sender's pacing ends; `NEVER` if that of any, even a blocked one, is over."""
-    earliest_ns = NEVER
+    now, earliest_ns = net.globals[0].now, NEVER
     for place in range(port.listed):
         sender = net.senders[net.slots[unsigned(port.first_slot + place)].flow]
-        if sender.next_send_ns <= net.globals[0].now:
+        if sender.cap_due_ns > now:  # it has an event of its own
+            continue
+        if sender.next_send_ns <= now:
             return NEVER
         earliest_ns = min(earliest_ns, sender.next_send_ns)
     return earliest_ns

@@ -4,7 +4,7 @@ import numpy as np
 
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.packet.cautions import cautions
-from hta_replay.engine.packet.loop import run_slice
+from hta_replay.engine.packet.loop import LATEST_NS, run_slice
 from hta_replay.engine.packet.setup import empty_network, with_room
 from hta_replay.engine.packet.state import Network
 from hta_replay.engine.plan import Congestion, Flows, LinkUse, Plan, Schedule, Watch
@@ -14,10 +14,10 @@ from hta_replay.fabric.model import Fabric
 from hta_replay.fabric.routing import Router, build_router
 
 MOST_PACKETS = 10**10
-MOST_EVENTS_AT_ONCE = 1 << 26
+MOST_EVENTS_AT_ONCE = 1 << 25
 MOST_USE_ROWS = 1 << 26
 _LONGEST_FLOW_NS = 1e17
-_EVENTS_PER_SLICE = 1 << 21  # between two reports of progress, or chances for Ctrl-C
+_SLICE_WORK = 1 << 21  # between two reports of progress, or chances for Ctrl-C
 
 
 def run_packets(
@@ -31,13 +31,14 @@ def run_packets(
     net = _run(net, tasks, router, flows, watch)
     _refuse_deadlock(net, fabric, conf)
     refuse_cycle(tasks)
+    assert (net.senders["acknowledged"] == net.senders["size"]).all(), "a flow has stalled"
     ports = net.ports
     return Schedule(
         tasks.start_ns,
         tasks.end_ns,
         ideal_ns=np.zeros(len(flows.task), dtype=np.int64),
         link_bytes=ports["sent_bytes"].astype(np.float64),
-        link_use=_link_use(net) if watch.bin_ns else None,
+        link_use=_link_use(net) if watch.bin_ns > 0 else None,
         congestion=Congestion(*(ports[name].copy() for name in Congestion._fields)),
         cautions=tuple(cautions(net, fabric, conf)),
     )
@@ -48,9 +49,9 @@ def _run(net: Network, tasks: Tasks, router: Router, flows: Flows, watch: Watch)
     total_bytes = int(net.senders["size"].sum())
     begins = goes_on = True
     while goes_on:
-        _check_room(net)
+        _check_limits(net)
         net = with_room(net)
-        net.globals["events_left"] = _EVENTS_PER_SLICE
+        net.globals["work_left"] = _SLICE_WORK
         goes_on, begins = run_slice(net, tasks, router, latency_ns, begins), False
         if watch.on_progress:
             delivered_bytes = int(net.globals["delivered_bytes"][0])
@@ -69,7 +70,7 @@ def _check_flows(flows: Flows, conf: NetworkConf) -> None:
         raise InputError("A flow's rate is capped so low that it would take years. Raise its cap.")
 
 
-def _check_room(net: Network) -> None:
+def _check_limits(net: Network) -> None:
     run = net.globals
     own_events = len(net.ports) + len(net.senders)
     if len(net.events) - own_events - run["spare_events"][0] > MOST_EVENTS_AT_ONCE:
@@ -77,6 +78,8 @@ def _check_room(net: Network) -> None:
             f"Over {MOST_EVENTS_AT_ONCE:,} packets are under way at once, too many for the packet "
             "model. Use a window (HAS_WIN 1) or a smaller BUFFER_SIZE, or the fluid model."
         )
+    if run["now"][0] >= LATEST_NS:
+        raise InputError("The flows would take over a century. Check the links' speeds.")
     if run["use_rows"][0] + run["use_rows_per_event"][0] > MOST_USE_ROWS:
         raise InputError(f"Link use would have over {MOST_USE_ROWS:,} rows. Take longer bins.")
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hta_replay.arrays import Ints
+from hta_replay.arrays import Floats, Ints
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.packet import state
-from hta_replay.engine.packet.chance import seeded
+from hta_replay.engine.packet.chance import seeded, streams_of_set_up
 from hta_replay.engine.packet.link import FIRST_PORT_EVENT
 from hta_replay.engine.packet.roster import SLOTS_PER_FLOW
 from hta_replay.engine.packet.state import LONG_AGO, NEVER, PATH_END, PORT_FREE, Network
@@ -17,6 +17,7 @@ from hta_replay.fabric.model import Fabric, NodeKind
 from hta_replay.fabric.routing import Router, first_hops
 
 _FASTEST_BITS_PER_S = 1e15  # any packet takes 0 ns from here on
+_AMPLE_BYTES = 2**40  # no more is ever under way, and sums of it stay within 64 bits
 _LEAST_SPARE_EVENTS = 1024
 _WHEEL_BITS = 6, 16  # fewest and most
 
@@ -25,18 +26,14 @@ def empty_network(
     flows: Flows, fabric: Fabric, router: Router, conf: NetworkConf, bin_ns: int, seed: int
 ) -> Network:
     ports, hops = _ports(fabric, conf), np.diff(first_hops(router))
-    window_bytes, rtt_ns = window_and_rtt(fabric, router, ports["rate"], conf.payload_bytes)
     packet_ns = max(conf.payload_bytes + conf.header_bytes, conf.ack_bytes) * 8e9 / ports["rate"]
-    buckets = 1 << int(
-        np.clip(np.log2(1 + (packet_ns + fabric.latency_ns).max(initial=0)) + 1, *_WHEEL_BITS)
-    )
-    run = _globals(conf, window_bytes, rtt_ns)
-    run["stamps_per_packet"] = stamps = (
-        hops.max(initial=0) if conf.congestion_control == "hpcc" else 0
-    )
-    if bin_ns:
+    buckets = _wheel_length(packet_ns + fabric.latency_ns)
+    stamps = hops.max(initial=0) if conf.congestion_control == "hpcc" else 0
+    run = _globals(conf, *window_and_rtt(fabric, router, ports["rate"], conf.payload_bytes))
+    run["stamps_per_packet"] = stamps
+    if bin_ns > 0:
         run["bin_ns"] = bin_ns
-        run["use_rows_per_event"] = 2 * (packet_ns.max(initial=0) // bin_ns + 2)
+        run["use_rows_per_event"] = 2 * (packet_ns.max(initial=0) // bin_ns + 2)  # a frame too
     events = _own_events(len(ports), len(hops))
     return Network(
         globals=run,
@@ -46,13 +43,13 @@ def empty_network(
         distant=table(state.Distant, len(events)),
         ports=ports,
         buffers=_buffers(fabric, conf),
-        senders=_senders(flows, hops, window_bytes if run["has_window"][0] else NEVER),
+        senders=_senders(flows, hops, run["window_bytes"][0] if run["has_window"][0] else NEVER),
         slots=table(state.Slot, SLOTS_PER_FLOW * len(hops)),
         routes=np.full(1 + (2 * hops + 2).sum(), PATH_END, dtype=np.int32),
         stamps=table(state.Stamp, len(events) * stamps),
         last_stamps=table(state.Stamp, len(hops) * stamps),
         use=table(state.Use, 1),
-        chance=seeded(len(fabric.node_kind), seed),
+        chance=seeded(streams_of_set_up(len(fabric.node_kind)), seed),
     )
 
 
@@ -85,13 +82,18 @@ def _globals(conf: NetworkConf, window_bytes: int, rtt_ns: int) -> Table[state.G
         1,
         now=UNBOUND_NS,
         next_distant_ns=NEVER,
-        window_bytes=max(window_bytes, 1),
+        window_bytes=min(max(window_bytes, 1), _AMPLE_BYTES),
         base_rtt_ns=max(rtt_ns, 1),
         hpcc=conf.congestion_control == "hpcc",
         **{name: getattr(conf, name) for name in fields},
     )
     run["has_window"] &= window_bytes > 0
     return run
+
+
+def _wheel_length(hop_ns: Floats) -> int:
+    """A power of two, if possible long enough that no packet's arrival is a distant event."""
+    return 1 << int(np.clip(np.log2(1 + hop_ns.max(initial=0)) + 1, *_WHEEL_BITS))
 
 
 def _own_events(links: int, flows: int) -> Table[state.Event]:
@@ -103,8 +105,8 @@ def _own_events(links: int, flows: int) -> Table[state.Event]:
 def _ports(fabric: Fabric, conf: NetworkConf) -> Table[state.Port]:
     rate = _rates(fabric)
     kmin, kmax, pmax = conf.ecn_thresholds(rate)
-    first_gpu_link = np.argmax(fabric.link_from == np.argmax(fabric.node_kind == NodeKind.GPU))
-    halvings = np.ceil(np.log2(rate / rate[first_gpu_link]))
+    first_gpu_rates = rate[np.isin(fabric.link_from, fabric.gpu_nodes[:1])]
+    halvings = np.ceil(np.log2(rate / next(iter(first_gpu_rates), _FASTEST_BITS_PER_S)))
     return table(
         state.Port,
         len(rate),
@@ -128,13 +130,14 @@ def _rates(fabric: Fabric) -> Ints:
 
 
 def _headroom(fabric: Fabric) -> Ints:
-    return 3 * (_rates(fabric) * fabric.latency_ns.astype(np.float64) / 8e9).astype(np.int64)
+    on_wire_bytes = _rates(fabric) * fabric.latency_ns.astype(np.float64) / 8e9
+    return 3 * np.minimum(on_wire_bytes, _AMPLE_BYTES).astype(np.int64)
 
 
 def _buffers(fabric: Fabric, conf: NetworkConf) -> Table[state.Buffer]:
     shared = shared_bytes(fabric, conf)
     # ns-3 counts in 32 bits without a sign, so too small a buffer acts as one of nearly 4 GiB.
-    free = np.where(shared < 0, shared % 2**32, shared)
+    free = np.where(shared < 0, np.maximum(shared + 2**32, 2**31), shared)
     return table(state.Buffer, len(free), shared_free_bytes=free)
 
 

@@ -152,7 +152,7 @@ class Globals:
     now: int
     spare_event: Index
     spare_events: int
-    events_left: int  # in this slice of the run
+    work_left: int  # in this slice of the run, in events
     distant_count: int
     distant_order: int
     next_distant_ns: int
