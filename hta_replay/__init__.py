@@ -8,6 +8,8 @@ from hta_replay.errors import InputError, TraceWarning
 if TYPE_CHECKING:
     from hta_replay.analysis.breakdown import breakdown, gpu_hours
     from hta_replay.analysis.steps import iteration_times
+    from hta_replay.flows.simulation import simulate
+    from hta_replay.predict.export.export import export_flows
     from hta_replay.predict.replay import replay
     from hta_replay.report.summary import analyze
     from hta_replay.trace.load import load
@@ -19,10 +21,12 @@ __all__ = [
     "TraceWarning",
     "analyze",
     "breakdown",
+    "export_flows",
     "gpu_hours",
     "iteration_times",
     "load",
     "replay",
+    "simulate",
 ]
 
 # Imported on first use, so that `--help` and the loader's workers start without pandas or numba.
@@ -30,10 +34,12 @@ _HOMES = {
     "Trace": "trace.model",
     "analyze": "report.summary",
     "breakdown": "analysis.breakdown",
+    "export_flows": "predict.export.export",
     "gpu_hours": "analysis.breakdown",
     "iteration_times": "analysis.steps",
     "load": "trace.load",
     "replay": "predict.replay",
+    "simulate": "flows.simulation",
 }
 
 

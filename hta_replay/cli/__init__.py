@@ -9,8 +9,12 @@ from typing import Annotated
 import typer
 
 from hta_replay.cli.analyze import analyze
-from hta_replay.cli.output import print_error
+from hta_replay.cli.collective import collective
+from hta_replay.cli.fabric import fabric
+from hta_replay.cli.flows import flows
+from hta_replay.cli.output import checked_output, print_error
 from hta_replay.cli.replay import replay
+from hta_replay.cli.simulate import simulate
 from hta_replay.errors import InputError, TraceWarning
 
 app = typer.Typer(
@@ -22,13 +26,17 @@ app = typer.Typer(
 )
 app.command()(analyze)
 app.command()(replay)
+app.command()(flows)
+app.command()(simulate)
+app.command()(fabric)
+app.command()(collective)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"hta-replay {version('hta-replay')}")
+        print(f"hta-replay {version('hta-replay')}", flush=True)
         raise typer.Exit
 
 
@@ -45,7 +53,8 @@ def main(args: list[str] | None = None) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads only burn CPU time here
     gc.set_threshold(100_000)  # importing pandas and numba makes many objects and no garbage
     try:
-        with warnings.catch_warnings(action="ignore", category=TraceWarning):  # printed as results
+        # Warnings about a trace are printed with the results.
+        with checked_output(), warnings.catch_warnings(action="ignore", category=TraceWarning):
             app(args, prog_name="hta-replay")
     except InputError as error:
         print_error(str(error))

@@ -9,7 +9,7 @@ import typer
 
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
-from hta_replay.cli.simulate import _check_output
+from hta_replay.cli.targets import check_output
 from hta_replay.errors import InputError
 from hta_replay.report.text import printable
 
@@ -44,13 +44,13 @@ def collective(
     weights = None if splits is None else [options.factor(w, "--splits") for w in _items(splits)]
     if output and len(size_bytes) != 1:
         raise typer.BadParameter("It needs --sizes with exactly one size.", param_hint="--output")
-    _check_output(output, [])
+    check_output(output, [])
     operation, algorithm = _known_names(operation, algorithm)
     from hta_replay.flows.sweep import DEFAULT_SIZES, run_sweep, set_up
     from hta_replay.report.collective import collective_screen, summarize
 
     sweep = set_up(operation, fabric, gpus, size_bytes or DEFAULT_SIZES, algorithm, weights)
-    _check_output(output, [*sweep.fabric.sources])
+    check_output(output, [*sweep.fabric.sources])
     if output:
         from hta_replay.flows.files import write_flows
         from hta_replay.flows.sweep_records import stepwise_records
@@ -64,7 +64,7 @@ def collective(
 
 
 def _known_names(operation: str, algorithm: str | None) -> tuple[str, str | None]:
-    from hta_replay.flows.algorithms import algorithm_spelled, operation_spelled
+    from hta_replay.flows.spelling import algorithm_spelled, operation_spelled
 
     try:
         operation = operation_spelled(operation)

@@ -1,7 +1,5 @@
 """`hta-replay fabric`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +7,8 @@ import typer
 
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
-from hta_replay.errors import InputError
+from hta_replay.cli.targets import check_output
+from hta_replay.errors import writing
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 _SPEC_HELP = (
@@ -44,32 +43,16 @@ def fabric(
         problem = "It writes a SimAI topology, so use a name like topology.txt."
         raise typer.BadParameter(problem, param_hint="-o")
     opened = open_fabric(spec, gpus)
-    for path in filter(None, (output, plot)):
-        _check_output(path, opened.sources)
+    for path in output, plot:
+        check_output(path, opened.sources)
     summary = describe(opened)
     if output:
         summary["warnings"] += limits_in_simai(opened)
-        with _writing(output):
+        with writing(output):
             output.write_text(topology_text(opened), encoding="utf-8", newline="\n")
     if plot:
         from hta_replay.report.fabric_plot import draw_fabric
 
-        with _writing(plot):
+        with writing(plot):
             draw_fabric(opened, summary).savefig(plot)
     print_summary(summary, fabric_screen, as_json)
-
-
-def _check_output(path: Path, inputs: tuple[Path, ...]) -> None:
-    with _writing(path):
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise InputError(f"{path}: It is an input. Choose another name for the output.")
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"{path}: It can't be written. Name a file in a folder that exists.")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{path}: It can't be written: {error.strerror}.") from error

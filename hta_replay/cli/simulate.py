@@ -1,6 +1,5 @@
 """`hta-replay simulate`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +7,7 @@ import typer
 
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
-from hta_replay.errors import InputError
+from hta_replay.cli.targets import check_output
 
 _FLOWS_HELP = "A .parquet or .csv file of flow records, or else SimAI's flow file."
 _FABRIC_HELP = (
@@ -57,8 +56,8 @@ def simulate(
     if bin_ns and not link_use:
         raise typer.BadParameter("It needs --link-use FILE.", param_hint="--bin-ns")
     inputs = [flows, conf, Path(fabric)]
-    _check_output(output, inputs)
-    _check_output(link_use, [*inputs, output])
+    check_output(output, inputs)
+    check_output(link_use, [*inputs, output])
     from hta_replay.flows.simulation import simulate
     from hta_replay.report.simulation import summarize, write_link_use, write_times
     from hta_replay.report.simulation_screen import progress_bar, simulation_screen
@@ -76,26 +75,9 @@ def simulate(
             on_progress=on_progress,
         )
     for path in output, link_use:
-        _check_output(path, [*result.fabric.sources])  # known only now, as options can name files
+        check_output(path, result.fabric.sources)  # known only now, as options can name files
     if output:
         write_times(result, output)
     if link_use and result.link_use is not None:
         write_link_use(result.link_use, link_use)
     print_summary(summarize(result), simulation_screen, as_json)
-
-
-def _check_output(path: Path | None, taken: list[Path | None]) -> None:
-    if path is None:
-        return
-    try:
-        for other in filter(None, taken):
-            linked = path.exists() and other.exists() and path.samefile(other)
-            if linked or path.resolve() == other.resolve():
-                raise InputError(f"{path}: this run already uses that file. Choose another name.")
-        if path.is_dir() or not path.parent.is_dir():
-            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
-            raise InputError(f"{path}: can't be written: {cause}.")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InputError(f"{path}: can't be written: permission denied.")
-    except OSError as error:
-        raise InputError(f"{path}: can't be written: {error.strerror}.") from error

@@ -1,13 +1,11 @@
 """Read and write flow files. The suffix decides: Parquet, CSV, or else SimAI's."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 
-from hta_replay.errors import InputError
+from hta_replay.errors import InputError, writing
 from hta_replay.flows.csv_file import read_csv, write_csv
 from hta_replay.flows.fields import check_values
 from hta_replay.flows.records import FlowRecords, Origin
@@ -46,14 +44,6 @@ def write_flows(records: FlowRecords, path: str | os.PathLike[str]) -> None:
     write = {".parquet": _write_parquet, ".csv": write_csv}.get(path.suffix.lower(), write_simai)
     with writing(path):
         write(records, path)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{path}: can't be written: {error.strerror or error}.") from error
 
 
 def _read_parquet(path: Path) -> FlowRecords:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 from rich.console import RenderableType
-from rich.table import Table
 
 from hta_replay.flows.sweep import Sweep
 from hta_replay.report.summary import Summary
-from hta_replay.report.terminal import _add, _heading, _line, _table
 from hta_replay.report.text import printable
+from hta_replay.report.widgets import add_row, assumption_list, line, new_table
 
 
 def summarize(sweep: Sweep, table: pd.DataFrame) -> Summary:
@@ -26,15 +25,13 @@ def summarize(sweep: Sweep, table: pd.DataFrame) -> Summary:
 
 def collective_screen(summary: Summary) -> Iterator[RenderableType]:
     about = f"{summary['operation']} among {summary['gpus']:,} GPUs"
-    yield _line("Predicted", f"{about} on {printable(summary['fabric'])}\n")
-    table = _table("size (B)", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "algorithm", "protocol")
+    yield line("Predicted", f"{about} on {printable(summary['fabric'])}\n")
+    table = new_table(
+        "size (B)", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "algorithm", "protocol"
+    )
     table.columns[0].justify, table.columns[0].no_wrap = "right", True
     for row in summary["rows"]:
         figures = f"{row['time_us']:.1f}", f"{row['algbw_gbps']:.2f}", f"{row['busbw_gbps']:.2f}"
-        _add(table, str(row["size_bytes"]), *figures, row["algorithm"], row["protocol"])
+        add_row(table, str(row["size_bytes"]), *figures, row["algorithm"], row["protocol"])
     yield table
-    yield _heading("Assumptions")
-    listed = Table.grid(padding=(0, 1))
-    for assumption in summary["assumptions"]:
-        _add(listed, "-", assumption)
-    yield listed
+    yield from assumption_list(summary["assumptions"])

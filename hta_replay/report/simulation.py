@@ -6,8 +6,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv, parquet
 
+from hta_replay.errors import writing
 from hta_replay.fabric.model import NodeKind
-from hta_replay.flows.files import writing
 from hta_replay.flows.simulation import Simulation
 from hta_replay.report.summary import Summary
 

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 
 from rich.console import Console, RenderableType
 from rich.progress import Progress, TaskID
-from rich.table import Table
 from rich.text import Text
 
 from hta_replay.report.summary import Summary
-from hta_replay.report.terminal import _add, _heading, _line, _table
 from hta_replay.report.text import byte_size, duration, printable
+from hta_replay.report.widgets import add_row, assumption_list, heading, line, new_table
 from hta_replay.trace.notices import count_of
 
 _KINDS = {"gpu": "GPU", "nvswitch": "NVSwitch", "switch": "switch"}
@@ -23,20 +22,16 @@ _REDRAW_SECONDS = 0.1
 def simulation_screen(summary: Summary) -> Iterator[RenderableType]:
     kernels = f" and {count_of(summary['kernels'], 'kernel')}" if summary["kernels"] else ""
     flows = f"{count_of(summary['flows'], 'flow')} ({byte_size(summary['size_bytes'])})"
-    yield _line("Replayed", flows + kernels)
-    yield _line("Fabric", f"{printable(summary['fabric'])}, {count_of(summary['gpus'], 'GPU')}")
-    yield _line("Makespan", _makespan(summary))
+    yield line("Replayed", flows + kernels)
+    yield line("Fabric", f"{printable(summary['fabric'])}, {count_of(summary['gpus'], 'GPU')}")
+    yield line("Makespan", _makespan(summary))
     if slowdown := summary["slowdown"]:
         figures = "  ".join(f"{name} {value:,.2f}x" for name, value in slowdown.items())
-        yield _line("Slowdown", figures) + Text("  (1x is alone)", "dim")
+        yield line("Slowdown", figures) + Text("  (1x is alone)", "dim")
     yield from _hottest_links(summary["hottest_links"])
     if summary["congestion"]:
         yield from _congestion(summary["congestion"])
-    yield _heading("Assumptions")
-    listed = Table.grid(padding=(0, 1))
-    for assumption in summary["assumptions"]:
-        _add(listed, "-", assumption)
-    yield listed
+    yield from assumption_list(summary["assumptions"])
 
 
 def _makespan(summary: Summary) -> str:
@@ -50,11 +45,11 @@ def _makespan(summary: Summary) -> str:
 def _hottest_links(links: list[Summary]) -> Iterator[RenderableType]:
     if not links:
         return
-    yield _heading("Hottest links", "use is the mean over the makespan")
-    table = _table("link", "Gbit/s", "carried", "use")
+    yield heading("Hottest links", "use is the mean over the makespan")
+    table = new_table("link", "Gbit/s", "carried", "use")
     for link in links:
         carried, use = byte_size(link["wire_bytes"]), f"{link['utilization']:.1%}"
-        _add(table, _link_name(link), f"{link['gbit']:,g}", carried, use)
+        add_row(table, _link_name(link), f"{link['gbit']:,g}", carried, use)
     yield table
 
 
@@ -62,11 +57,11 @@ def _congestion(congestion: Summary) -> Iterator[RenderableType]:
     marks, pauses = congestion["ecn_marks"], congestion["pfc_pauses"]
     totals = f"{count_of(marks, 'ECN mark')} and {count_of(pauses, 'PFC pause')} in all"
     queues = congestion["deepest_queues"][:_QUEUES_SHOWN]
-    yield _heading("Deepest queues" if queues else "No queues", totals)
-    table = _table("link", "peak", "marks", "pauses")
+    yield heading("Deepest queues" if queues else "No queues", totals)
+    table = new_table("link", "peak", "marks", "pauses")
     for link in queues:
         counts = f"{link['ecn_marks']:,}", f"{link['pfc_pauses']:,}"
-        _add(table, _link_name(link), byte_size(link["queue_peak_bytes"]), *counts)
+        add_row(table, _link_name(link), byte_size(link["queue_peak_bytes"]), *counts)
     if queues:
         yield table
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from hta_replay.report.rank_rows import SHARES, rank_rows
 from hta_replay.report.summary import Summary, step_durations_us
 from hta_replay.report.text import byte_size, duration, kernel_name, printable, significant
+from hta_replay.report.widgets import add_row, assumption_list, heading, line, new_table
 from hta_replay.trace.notices import count_of
 
 _LONGEST_SHOWN = 5
@@ -19,11 +19,11 @@ _KERNEL_NAME_WIDTH = 52
 
 def analysis_screen(summary: Summary) -> Iterator[RenderableType]:
     ranks = summary["ranks"]
-    yield _line("Loaded", _loaded(ranks))
-    yield _line("Steps", _steps(ranks))
-    yield _line("GPU hours", significant(summary["gpu_hours"]))
+    yield line("Loaded", _loaded(ranks))
+    yield line("Steps", _steps(ranks))
+    yield line("GPU hours", significant(summary["gpu_hours"]))
     if check := summary["replay"]:
-        yield _line(
+        yield line(
             "Replay",
             f"span {duration(check['predicted_us'])} replayed, "
             f"{duration(check['measured_us'])} measured ({check['error_pct']:+.2f}%); "
@@ -36,19 +36,15 @@ def analysis_screen(summary: Summary) -> Iterator[RenderableType]:
 
 def replay_screen(summary: Summary) -> Iterator[RenderableType]:
     ranks = summary["ranks"]
-    table = _table("", "measured", "predicted", "change")
+    table = new_table("", "measured", "predicted", "change")
     for label, figure in ("Median step", "step"), ("Longest span", "span"):
         before, after = summary[f"measured_{figure}_us"], summary[f"predicted_{figure}_us"]
         if figure == "span" or len(step_durations_us(ranks)):
             change = f"{after / before - 1:+.1%}" if before else "-"
-            _add(table, label, duration(before), duration(after), change)
+            add_row(table, label, duration(before), duration(after), change)
     yield table
     yield from _breakdown(ranks, "Where the time would go")
-    yield _heading("Assumptions")
-    listed = Table.grid(padding=(0, 1))
-    for assumption in summary["assumptions"]:
-        _add(listed, "-", assumption)
-    yield listed
+    yield from assumption_list(summary["assumptions"])
 
 
 def _loaded(ranks: Sequence[Summary]) -> str:
@@ -85,21 +81,21 @@ def _breakdown(ranks: Sequence[Summary], title: str) -> Iterator[RenderableType]
     notes = ["on the host: no device events"] if on_host else []
     if len(rows) < len(ranks):
         notes.append(f"{len(ranks):,} ranks, and any outliers")
-    yield _heading(title, "; ".join(notes))
+    yield heading(title, "; ".join(notes))
     first = "run:rank" if len({rank["rank"] for rank in ranks}) < len(ranks) else "rank"
-    table = _table(first, "step", "span", "compute", "exposed comm", "memory", "idle", "overlap")
+    table = new_table(first, "step", "span", "compute", "exposed comm", "memory", "idle", "overlap")
     for label, row in rows.iterrows():
         times = ["-" if math.isnan(row[c]) else duration(row[c]) for c in ("step_us", "span_us")]
         shares = ["-" if math.isnan(x) else f"{x:.1f}%" for x in row[[*SHARES, "overlap_pct"]]]
-        _add(table, str(label), *times, *shares)
+        add_row(table, str(label), *times, *shares)
     yield table
 
 
 def _kernels(kernels: Sequence[Summary]) -> Iterator[RenderableType]:
     if not kernels:
         return
-    yield _heading("Top kernels", "summed over ranks")
-    table = _table("name", "calls", "total", "share")
+    yield heading("Top kernels", "summed over ranks")
+    table = new_table("name", "calls", "total", "share")
     for kernel in kernels[:_LONGEST_SHOWN]:
         name = Text(printable(kernel_name(kernel["name"])[: 2 * _KERNEL_NAME_WIDTH]))
         name.truncate(_KERNEL_NAME_WIDTH, overflow="ellipsis")
@@ -108,7 +104,7 @@ def _kernels(kernels: Sequence[Summary]) -> Iterator[RenderableType]:
             duration(kernel["total_us"]),
             f"{kernel['share_pct']:.1f}%",
         )
-        _add(table, name.plain, *figures)
+        add_row(table, name.plain, *figures)
     yield table
 
 
@@ -116,12 +112,12 @@ def _collectives(collectives: Sequence[Summary]) -> Iterator[RenderableType]:
     shown = collectives[:_LONGEST_SHOWN]
     if not shown:
         return
-    yield _heading("Top collectives", "times are per call")
-    table = _table("operation", "ranks", "size", "calls", "transfer", "waiting", "bus GB/s")
+    yield heading("Top collectives", "times are per call")
+    table = new_table("operation", "ranks", "size", "calls", "transfer", "waiting", "bus GB/s")
     several_runs = len({each["run"] for each in collectives}) > 1
     for each in shown:
         about = "~" if each["group_assumed"] else ""
-        _add(
+        add_row(
             table,
             f"{each['run']}:{each['operation']}" if several_runs else each["operation"],
             f"{about}{each['group_size']:,}" if each["group_size"] else "?",
@@ -136,22 +132,3 @@ def _collectives(collectives: Sequence[Summary]) -> Iterator[RenderableType]:
         yield Text("~ No group is recorded, so all ranks are assumed.", "dim")
     if any(each["wait_us"] is None for each in shown):
         yield Text("Where waiting is not known (one rank seen), transfer includes it.", "dim")
-
-
-def _line(label: str, text: str) -> Text:
-    return Text.assemble((f"{label:<10}", "bold"), text)
-
-
-def _heading(title: str, note: str = "") -> Text:
-    return Text.assemble("\n", (title, "bold"), (f" ({note})" if note else "", "dim"))
-
-
-def _table(first: str, *others: str) -> Table:
-    table = Table(first, box=None, pad_edge=False, header_style="dim")
-    for header in others:
-        table.add_column(header, justify="right", no_wrap=True)
-    return table
-
-
-def _add(table: Table, *cells: str) -> None:
-    table.add_row(*(Text(printable(cell)) for cell in cells))

@@ -113,7 +113,7 @@ def test_an_input_is_not_overwritten(run):
     run("pcie", "-o", "topology.txt")
     Path("link.txt").symlink_to("topology.txt")
     status, _, err = run("topology.txt", "-o", "link.txt")
-    assert (status, "is an input" in err) == (1, True)
+    assert (status, "already uses that file" in err) == (1, True)
 
 
 def test_presets_need_no_heavy_library():

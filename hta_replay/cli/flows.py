@@ -1,0 +1,39 @@
+"""`hta-replay flows`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hta_replay.cli import options
+from hta_replay.cli.output import print_summary
+from hta_replay.cli.targets import check_output
+from hta_replay.predict.defaults import MAX_FLOWS
+from hta_replay.trace.defaults import MAX_DURATION_US
+
+_OUTPUT_HELP = ".parquet or .csv for kernels and flows, or .txt for SimAI's flow file."
+_FABRIC_HELP = "The fabric that sets algorithms and times. By default, guessed from the devices."
+_MAX_FLOWS_HELP = "Above this, a collective is one flow for each pair of GPUs, not one a step."
+
+
+def flows(
+    paths: options.Paths,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help=_OUTPUT_HELP, readable=False)
+    ],
+    fabric: Annotated[str | None, typer.Option(metavar="F", help=_FABRIC_HELP)] = None,
+    max_flows: Annotated[int, typer.Option(metavar="N", min=1, help=_MAX_FLOWS_HELP)] = MAX_FLOWS,
+    as_json: options.Json = False,
+    parser: options.Parser = "batched",
+    max_duration_us: options.MaxDuration = MAX_DURATION_US,
+    kernel_kind: options.KernelKinds = None,
+) -> None:
+    """Write a trace as flow records, to replay on other fabrics."""
+    check_output(output, [*paths, fabric])
+    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind)
+    check_output(output, [process.file for process in trace.processes])
+    from hta_replay.predict.export.export import export_flows
+    from hta_replay.report.export_screen import export_screen
+
+    summary = export_flows(trace, output, fabric=fabric, max_flows=max_flows)
+    print_summary(summary, export_screen, as_json)

@@ -1,0 +1,103 @@
+"""A run's collectives as flows between GPUs: step by step, or one for each pair if too many."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.arrays import Ints
+from hta_replay.errors import InputError
+from hta_replay.fabric.model import Fabric
+from hta_replay.flows.algorithms import ALGORITHMS, flow_count, pattern
+from hta_replay.flows.batches import Batch
+from hta_replay.flows.pattern import Pattern
+from hta_replay.flows.tuning import choose
+
+_COLUMNS = ("collective", "src", "dst", "size_bytes", "channel", "chunk_id", "chunk_count")
+
+
+class Expansion(NamedTuple):
+    flows: pd.DataFrame  # `_COLUMNS`, `connection` and `algorithm`
+    # By dependency, as rows of `flows`
+    parent: Ints
+    child: Ints
+    stepwise: bool
+
+
+class _Alike(NamedTuple):
+    """Collectives that share a pattern."""
+
+    batch: Batch
+    algorithm: str
+
+    def arguments(self, fabric: Fabric, stepwise: bool) -> dict[str, Any]:
+        return {
+            "operation": self.batch.operation,
+            "algorithm": self.algorithm,
+            "ranks": self.batch.ranks,
+            "fabric": fabric,
+            "stepwise": stepwise,
+            "splits": self.batch.splits,
+            "switch_ends": False,  # another fabric would number its NVSwitches differently
+            "size_bytes": float(np.median(self.batch.size_bytes)),
+        }
+
+
+def expand(batches: Sequence[Batch], fabric: Fabric, on_gloo: bool, max_flows: int) -> Expansion:
+    kinds = [alike for batch in batches for alike in _by_pattern(batch, fabric, on_gloo)]
+
+    def count(stepwise: bool) -> int:
+        each = (flow_count(**kind.arguments(fabric, stepwise)) for kind in kinds)
+        return sum(n * len(kind.batch.collectives) for n, kind in zip(each, kinds, strict=True))
+
+    stepwise = count(stepwise=True) <= max_flows
+    if not stepwise and (fewest := count(stepwise=False)) > max_flows:
+        raise InputError(
+            f"The collectives make up to {fewest:,} flows, and the limit is {max_flows:,}. "
+            "Raise --max-flows, or record fewer steps."
+        )
+    tables = [pd.DataFrame(columns=[*_COLUMNS, "connection"], dtype=np.int64).assign(algorithm="")]
+    edges, first = [np.zeros((2, 0), dtype=np.int64)], 0
+    for kind in kinds:
+        made = pattern(**kind.arguments(fabric, stepwise))
+        tables.append(_repeated(made, kind.batch).assign(algorithm=kind.algorithm))
+        firsts = first + len(made.source) * np.arange(len(kind.batch.collectives))
+        pairs = np.stack((made.parent, made.child))
+        edges.append((pairs[:, None, :] + firsts[:, None]).reshape(2, -1))
+        first += len(tables[-1])
+    parent, child = np.concatenate(edges, axis=1)
+    return Expansion(pd.concat(tables, ignore_index=True), parent, child, stepwise)
+
+
+def _by_pattern(batch: Batch, fabric: Fabric, on_gloo: bool) -> Iterator[_Alike]:
+    forced = ALGORITHMS[batch.operation][0] if on_gloo else None
+    chosen = choose(
+        batch.operation, batch.ranks, batch.size_bytes, fabric, allow_nvls=False, algorithm=forced
+    )
+    # Size sets the chunks of a tree or a chain, but only by its order of magnitude.
+    keys = pd.DataFrame({"algorithm": chosen.algorithm, "size": np.log2(batch.size_bytes) // 2})
+    alike: dict[Any, Any] = keys.groupby(["algorithm", "size"]).indices
+    for (algorithm, _), rows in alike.items():
+        part = batch._replace(
+            collectives=batch.collectives[rows], size_bytes=batch.size_bytes[rows]
+        )
+        yield _Alike(part, algorithm)
+
+
+def _repeated(made: Pattern, batch: Batch) -> pd.DataFrame:
+    calls = len(batch.collectives)
+    size = np.maximum(np.rint(np.outer(batch.size_bytes, made.share)), 1)
+    return pd.DataFrame(
+        {
+            "collective": np.repeat(batch.collectives, len(made.source)),
+            "src": np.tile(made.source, calls),
+            "dst": np.tile(made.destination, calls),
+            "size_bytes": size.ravel(),
+            "channel": np.tile(made.channel, calls),
+            "chunk_id": np.tile(made.step, calls),
+            "chunk_count": made.step.max(initial=0) + 1,
+            "connection": np.tile(made.connection, calls),
+        },
+        dtype=np.int64,
+    )

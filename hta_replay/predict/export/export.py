@@ -1,0 +1,132 @@
+"""`export_flows`: a trace in, a flow file and its groups out."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
+from hta_replay.errors import InputError, TraceWarning
+from hta_replay.fabric.resolve import open_fabric
+from hta_replay.flows.batches import batches_of, on_gloo
+from hta_replay.flows.files import write_flows
+from hta_replay.graph.build import build_graph
+from hta_replay.predict.cluster import gpus_needed, guess_fabric
+from hta_replay.predict.defaults import MAX_FLOWS
+from hta_replay.predict.export.expansion import expand
+from hta_replay.predict.export.groups_file import groups_path, write_groups
+from hta_replay.predict.export.records import build_records
+from hta_replay.predict.export.uncalibrated import Replay, replay_uncalibrated
+from hta_replay.trace.model import Trace
+from hta_replay.trace.notices import count_of
+
+_HOW_TO_RECORD_SIZES = "record_shapes=True in the profiler records sizes, except inside CUDA graphs"
+
+
+def export_flows(
+    trace: Trace,
+    path: str | os.PathLike[str],
+    *,
+    fabric: str | os.PathLike[str] | None = None,
+    max_flows: int = MAX_FLOWS,
+) -> dict[str, Any]:
+    """Write the job as flow records, and return what `hta-replay flows --json` prints.
+
+    A `.parquet` or `.csv` file holds kernels beside the flows. Any other name gets SimAI's flow
+    file, where compute becomes delay. The groups go to `<name>_rank_mapping.csv` beside it.
+    `fabric` chooses the algorithms and sets the times; by default it is guessed from the devices.
+    """
+    path, run = Path(path), _only_run(trace)
+    with_kernels = path.suffix.lower() in (".parquet", ".csv")
+    batches = batches_of(run)
+    gpus = max(gpus_needed(batches), *(events.process.rank + 1 for events in run.processes))
+    opened = open_fabric(fabric or guess_fabric(run), gpus)
+    expansion = expand(batches, opened, on_gloo(run), max_flows)
+    replay = replay_uncalibrated(run, build_graph(run), opened, expansion)
+    records, end_ns = build_records(replay, with_kernels)
+    if records.table.empty:
+        raise InputError(_nothing_to_write(run, with_kernels))
+    write_flows(records, path)
+    write_groups(run, groups_path(path))
+
+    added = [*matching_notices([run]), *_cautions(replay, with_kernels, max_flows), *opened.notices]
+    for notice in added:
+        warnings.warn(notice, TraceWarning, stacklevel=2)
+    flows = records.table[records.is_flow]
+    return {
+        "schema": 1,
+        "file": str(path),
+        "groups_file": str(groups_path(path)),
+        "fabric": os.fspath(fabric or opened.name),
+        "flows": len(flows),
+        "kernels": len(records.table) - len(flows),
+        "collectives": int(replay.has_flows.sum()),
+        "layers": int(flows["layer"].nunique()),
+        "size_bytes": int(flows["size_bytes"].sum()),
+        "makespan_ns": int(records.table["finish_ns"].max()),
+        "job_end_ns": end_ns,
+        "assumptions": list(_assumptions(replay, with_kernels, guessed=not fabric)),
+        "warnings": [*trace.warnings, *added],
+    }
+
+
+def _only_run(trace: Trace) -> Collectives:
+    if (runs := len({process.run for process in trace.processes})) > 1:
+        raise InputError(f"The files hold {runs} runs, and a flow file one. Name one run's files.")
+    return match_collectives(trace)[0]
+
+
+def _nothing_to_write(run: Collectives, with_kernels: bool) -> str:
+    cause = (
+        f"None of the trace's {count_of(len(run.table), 'collective')} has a size and known ranks "
+        f"({_HOW_TO_RECORD_SIZES})"
+        if len(run.table)
+        else "The trace has no collectives"
+    )
+    if with_kernels:
+        return f"{cause}, and it has no kernels, so there is nothing to write."
+    return f"{cause}, so there are no flows to write. A .parquet or .csv file holds kernels too."
+
+
+def _cautions(replay: Replay, with_kernels: bool, max_flows: int) -> Iterator[str]:
+    if fixed := int(np.count_nonzero(~replay.has_flows)):
+        yield (
+            f"{fixed:,} of {count_of(len(replay.has_flows), 'collective')} made no flows, for lack "
+            f"of a size, of peers or of data to move ({_HOW_TO_RECORD_SIZES}). They keep their "
+            f"measured time, as {'kernel rows' if with_kernels else 'delay'}."
+        )
+    elif not len(replay.has_flows):
+        yield "The trace has no collectives, so the file holds only kernels."
+    if not replay.expansion.stepwise:
+        yield (
+            f"Step by step, the collectives would make over {max_flows:,} flows. Each was written "
+            "as one flow for each pair of GPUs, without the steps' latency. Raise --max-flows for "
+            "the steps."
+        )
+
+
+def _assumptions(replay: Replay, with_kernels: bool, guessed: bool) -> Iterator[str]:
+    run = replay.run
+    yield (
+        f"Times are from a replay on {replay.fabric.name}"
+        + (", guessed from the trace's devices," if guessed else "")
+        + " under SimAI's physics, with no fit to the measured transfers. Rank r is GPU r."
+    )
+    if len(replay.expansion.flows):
+        algorithms = ", ".join(sorted(replay.expansion.flows["algorithm"].unique()))
+        how = "as in Gloo" if on_gloo(run) else "as NCCL would choose without NVLS"
+        yield f"Algorithms are {how}: {algorithms}. A root is its group's first rank."
+    if len(run.processes) < run.world_size:
+        yield (
+            f"{len(run.processes)} of {run.world_size:,} ranks were loaded. The others join each "
+            "collective with the last loaded rank; groups without a loaded rank send nothing."
+        )
+    if assumed := sum(run.groups[group].assumed for group in run.table["group"][replay.has_flows]):
+        yield f"{count_of(assumed, 'collective')} without a group: taken to span all ranks."
+    yield (
+        f"{'Host work' if with_kernels else 'Compute'} is a fixed delay after what came before, "
+        "whatever the fabric."
+    )
