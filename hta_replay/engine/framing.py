@@ -51,7 +51,7 @@ def frame(flows: Flows, fabric: Fabric, conf: NetworkConf) -> Framing:
 def ideal_times(flows: Flows, start_ns: Ints, fabric: Fabric, conf: NetworkConf) -> Ints:
     """Each flow's time alone on the path that it takes if released at its task's `start_ns`."""
     order = np.argsort(start_ns[flows.task], kind="stable")
-    flows = Flows(*(column[order] for column in flows))
+    flows = Flows._make(column[order] for column in flows)
     routes = find_routes(fabric, flows.source, flows.destination)
     alone = np.empty(len(order), dtype=np.int64)
     framing = frame(flows, fabric, conf)

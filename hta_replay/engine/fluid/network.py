@@ -6,10 +6,12 @@ import numpy as np
 
 from hta_replay.arrays import Floats, Ints, Record, Records, records
 from hta_replay.compiled import inlined, view
+from hta_replay.engine.fluid.agenda import NEVER_NS
 from hta_replay.engine.plan import UNBOUND_NS
 
 _LEAST_ROOM = 4
-_LONGEST_NS = 2.0**61
+_LATEST_NS = 2.0**62
+_MOST_RATE = 1e15  # keeps sums of rates finite
 
 
 class Network(NamedTuple):
@@ -68,7 +70,7 @@ def empty_network(
     state["now_ns"] = UNBOUND_NS
     flows["bytes_left"], flows["max_rate"] = size_bytes, max_rate
     flows["first_hop"], flows["hops"] = first_hop[:-1], np.diff(first_hop)
-    links["capacity"], links["level"] = capacity, np.inf
+    links["capacity"], links["level"] = np.minimum(capacity, _MOST_RATE), np.inf
     return Network(
         state[0],
         flows,
@@ -95,7 +97,8 @@ def members_of(network: Network, link: Record) -> Ints:
 @inlined
 def last_byte_ns(flow: Record) -> int:
     """When the flow is done if it keeps its rate."""
-    return int(flow.since_ns + int(min(flow.bytes_left / flow.rate + 0.5, _LONGEST_NS)))
+    left_ns = flow.bytes_left / flow.rate + 0.5
+    return int(flow.since_ns + int(left_ns)) if flow.since_ns + left_ns < _LATEST_NS else NEVER_NS
 
 
 @inlined

@@ -14,6 +14,7 @@ from hta_replay.engine.fluid.queues import empty_queues
 from hta_replay.engine.framing import frame
 from hta_replay.engine.plan import LinkUse, Plan, Schedule, Watch
 from hta_replay.engine.tasks import free_first, refuse_cycle, unstarted_tasks
+from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 from hta_replay.fabric.routing import build_router, find_routes, first_hops
 
@@ -28,6 +29,7 @@ def run_fluid(plan: Plan, fabric: Fabric, conf: NetworkConf | None, watch: Watch
     flows = run.network.flows
     size_bytes = flows["bytes_left"].copy()
     use = _drive(run, transport, watch, size_bytes)
+    _refuse_stall(run.network, fabric)
     refuse_cycle(run.tasks)
     hop_bytes = np.repeat(size_bytes, flows["hops"])
     link_bytes = np.bincount(run.network.hop_link, hop_bytes, minlength=len(fabric.link_from))
@@ -49,8 +51,10 @@ def _over_pipes(plan: Plan, fabric: Fabric) -> tuple[Run, None]:
     network = empty_network(routes.first_hop, flows.size_bytes, flows.max_bytes_per_ns, capacity)
     network.hop_link[:], network.flows["routed"] = routes.hop_link, True
     slowest = np.minimum.reduceat(capacity[routes.hop_link], routes.first_hop[:-1])
-    sending_ns = flows.size_bytes / np.minimum(slowest, flows.max_bytes_per_ns) + 0.5
-    return _new_run(plan, network, sending_ns.astype(np.int64), routes.latency_ns), None
+    with np.errstate(all="ignore"):  # a flow that never ends is refused after the run
+        exact_ns = flows.size_bytes / np.minimum(slowest, flows.max_bytes_per_ns)
+        sending_ns = (exact_ns + 0.5).astype(np.int64)
+    return _new_run(plan, network, sending_ns, routes.latency_ns), None
 
 
 def _over_packets(plan: Plan, fabric: Fabric, conf: NetworkConf) -> tuple[Run, Transport]:
@@ -98,6 +102,15 @@ def _drive(
         if watch.on_progress:
             watch.on_progress(1.0 if done else _share_sent(network, size_bytes))
     return link_use(meter, network, rows) if watch.bin_ns > 0 else None
+
+
+def _refuse_stall(network: Network, fabric: Fabric) -> None:
+    if (stalled := np.flatnonzero(network.links["sending"])).size:
+        link = stalled[network.links["capacity"][stalled].argmin()]
+        raise InputError(
+            f"Flows from node {fabric.link_from[link]} to node {fabric.link_to[link]} would take "
+            "over a century. Check their sizes and the links' speeds."
+        )
 
 
 def _share_sent(network: Network, size_bytes: Floats) -> float:
