@@ -1,8 +1,6 @@
 """The flows of a collective under each of NCCL's algorithms, among any ranks of a fabric."""
 
 import math
-import re
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +9,16 @@ from hta_replay.engine.conf import SEND_LATENCY_NS
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 from hta_replay.flows import exchanges, hierarchy, rings, trees
-from hta_replay.flows.compose import backwards, flows, in_chunks, merged, on_rails, real
+from hta_replay.flows.compose import (
+    backwards,
+    flows,
+    in_chunks,
+    in_sequence,
+    merged,
+    on_rails,
+    real,
+    side_by_side,
+)
 from hta_replay.flows.layout import Layout, layout_on
 from hta_replay.flows.pattern import Pattern
 from hta_replay.flows.rings import CHAINS
@@ -26,6 +33,8 @@ ALGORITHMS = {
     **dict.fromkeys(("broadcast", "reduce"), ("ring",)),
     **dict.fromkeys((*SPLIT, "send_recv", "send", "recv"), PAIRWISE),
 }
+
+MOST_FLOWS = 10_000_000
 
 _USUAL_BYTES = 16 << 20
 _USUAL_BYTES_PER_NS = 200
@@ -53,6 +62,11 @@ def pattern(
     since every chunk adds a send latency.
     """
     layout = _checked_layout(operation, algorithm, ranks, fabric, switch_ends)
+    if (count := _most_flows(operation, algorithm, layout, stepwise, size_bytes)) > MOST_FLOWS:
+        raise InputError(
+            f"{operation} by {algorithm} among {layout.size:,} GPUs takes about {count:,} flows, "
+            f"and the limit is {MOST_FLOWS:,}. Ask for fewer GPUs, or for another algorithm."
+        )
     at = int(np.searchsorted(layout.ranks, ranks[0] if root is None else root))
     if root is not None and root not in layout.ranks:
         raise InputError(f"The root, rank {root}, is not one of the collective's ranks.")
@@ -85,6 +99,12 @@ def flow_count(
 ) -> int:
     """At least the number of flows that `pattern` would make, without making them."""
     layout = _checked_layout(operation, algorithm, ranks, fabric, switch_ends)
+    return _most_flows(operation, algorithm, layout, stepwise, size_bytes)
+
+
+def _most_flows(
+    operation: str, algorithm: str, layout: Layout, stepwise: bool, size_bytes: float
+) -> int:
     size, laps = layout.size, laps_of(operation)
     if algorithm in PAIRWISE:
         pairs = size * (size - 1) if operation == "all_to_all" else size
@@ -103,25 +123,6 @@ def flow_count(
         steps = 2 if algorithm == "nvls_tree" else layout.domains - 1 if stepwise else 1
         count = laps * (size * inside + steps * layout.widest * layout.domains)
     return count * (_chunks(operation, algorithm, layout, size_bytes) if stepwise else 1)
-
-
-def operation_spelled(text: str) -> str:
-    """One that nccl-tests could time, also by its program's name, such as `alltoall_perf`."""
-    timed = [operation for operation in ALGORITHMS if operation not in ("barrier", "recv")]
-    return _spelled(text.lower().removesuffix("_perf"), timed, "There is no collective")
-
-
-def algorithm_spelled(text: str, operation: str) -> str:
-    """Also as `NCCL_ALGO` has it, such as `NVLSTree`."""
-    return _spelled(text, ALGORITHMS[operation], f"{operation} has no algorithm")
-
-
-def _spelled(text: str, names: Sequence[str], problem: str) -> str:
-    plain = re.sub(r"[-_\s]", "", text.lower())
-    for name in names:
-        if name.replace("_", "") == plain:
-            return name
-    raise InputError(f"{problem} {text!r:.60}. Choose from {', '.join(names)}.")
 
 
 def check_algorithm(operation: str, algorithm: str, layout: Layout, fabric: Fabric) -> None:
@@ -191,7 +192,8 @@ def _tree_or_stages(operation: str, algorithm: str, layout: Layout, stepwise: bo
         between = real(flows(owners, np.roll(owners, -1, axis=1), share))
     by_switch = algorithm != "hierarchical" and layout.switches.size
     spreading = hierarchy.spread_by_switch if by_switch else hierarchy.spread_directly
-    return hierarchy.staged(operation, spreading(layout), between)
+    stages = hierarchy.stages(operation, spreading(layout), between)
+    return in_sequence(stages) if stepwise else side_by_side(stages)
 
 
 def laps_of(operation: str) -> int:

@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hta_replay.arrays import Flags, Ints, by_key, spread
+from hta_replay.errors import InputError
 from hta_replay.flows.layout import Layout
 from hta_replay.flows.pattern import Connection, Pattern
+
+MOST_DEPENDENCIES = 30_000_000
 
 _NONE: Ints = np.zeros(0, dtype=np.int64)
 _FLOW_FIELDS = Pattern._fields.index("parent")
@@ -47,8 +50,18 @@ def waiting(pattern: Pattern, parent: Ints, child: Ints) -> Pattern:
 def matches(left: Ints, right: Ints) -> tuple[Ints, Ints]:
     """Every pair of places at which the two hold the same number, from 0 up."""
     first, order = by_key(left, int(right.max(initial=0)) + 1)
-    in_right, nth = spread(np.diff(first)[right])
+    counts = np.diff(first)[right]
+    _check_dependencies(int(counts.sum()))
+    in_right, nth = spread(counts)
     return order[first[right[in_right]] + nth], in_right
+
+
+def _check_dependencies(count: int) -> None:
+    if count > MOST_DEPENDENCIES:
+        raise InputError(
+            f"Step by step, this collective has over {MOST_DEPENDENCIES:,} dependencies, which is "
+            "the limit. Ask for fewer GPUs, or for another algorithm."
+        )
 
 
 def side_by_side(parts: Sequence[Pattern]) -> Pattern:
@@ -85,6 +98,7 @@ def backwards(pattern: Pattern) -> Pattern:
 def in_chunks(pattern: Pattern, chunks: int) -> Pattern:
     """Each chunk follows the one before it over every hop, so that the hops overlap."""
     share, count = pattern.share / chunks, len(pattern.source)
+    _check_dependencies(len(pattern.parent) * chunks)
     copies = [pattern._replace(share=share, step=pattern.step + chunk) for chunk in range(chunks)]
     earlier = np.arange(count * (chunks - 1))
     return waiting(side_by_side(copies), earlier, earlier + count)

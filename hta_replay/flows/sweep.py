@@ -15,7 +15,8 @@ from hta_replay.engine.run import run_plan
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 from hta_replay.fabric.resolve import open_fabric
-from hta_replay.flows.algorithms import SPLIT, algorithm_spelled, operation_spelled
+from hta_replay.flows.algorithms import SPLIT
+from hta_replay.flows.spelling import algorithm_spelled, operation_spelled
 from hta_replay.flows.sweep_notes import assumptions, cautions
 from hta_replay.flows.timing import Paced, pace
 

@@ -3,14 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from hta_replay.errors import InputError
-from hta_replay.flows.algorithms import flow_count, pattern
+from hta_replay.flows.algorithms import pattern
 from hta_replay.flows.pattern import SIMAI_OPS, Connection, Pattern
 from hta_replay.flows.records import FlowRecords, Listed
 from hta_replay.flows.sweep import Sweep
 from hta_replay.flows.tuning import choose
-
-MOST_FLOWS = 5_000_000
 
 
 def stepwise_records(sweep: Sweep) -> FlowRecords:
@@ -18,12 +15,6 @@ def stepwise_records(sweep: Sweep) -> FlowRecords:
     operation, ranks, fabric = sweep.operation, sweep.ranks, sweep.fabric
     size = sweep.size_bytes[:1].astype(np.float64)
     name = str(choose(operation, ranks, size, fabric, algorithm=sweep.algorithm).algorithm[0])
-    count = flow_count(operation, name, ranks, fabric, stepwise=True, size_bytes=size[0])
-    if count > MOST_FLOWS:
-        raise InputError(
-            f"Step by step, {name} takes about {count:,} flows here, and the limit is "
-            f"{MOST_FLOWS:,}. Ask for fewer GPUs, or for another algorithm."
-        )
     made = pattern(
         operation, name, ranks, fabric, stepwise=True, splits=sweep.splits, size_bytes=size[0]
     )

@@ -9,6 +9,7 @@ from hta_replay.flows.pattern import Connection, Pattern
 from hta_replay.flows.rings import visiting_offsets
 
 _ROOT = -1
+_MOST_CHANNELS = 64
 
 
 def double_binary_tree(count: int) -> Ints:
@@ -24,7 +25,7 @@ def double_binary_tree(count: int) -> Ints:
 
 
 def tree_channels(layout: Layout) -> int:
-    return layout.widest if layout.domains > 1 or layout.mesh else 1
+    return min(layout.widest, _MOST_CHANNELS) if layout.domains > 1 or layout.mesh else 1
 
 
 def tree(layout: Layout) -> Pattern:

@@ -7,7 +7,6 @@ from rich.console import RenderableType
 
 from hta_replay.flows.sweep import Sweep
 from hta_replay.report.summary import Summary
-from hta_replay.report.text import printable
 from hta_replay.report.widgets import add_row, assumption_list, line, new_table
 
 
@@ -25,7 +24,8 @@ def summarize(sweep: Sweep, table: pd.DataFrame) -> Summary:
 
 def collective_screen(summary: Summary) -> Iterator[RenderableType]:
     about = f"{summary['operation']} among {summary['gpus']:,} GPUs"
-    yield line("Predicted", f"{about} on {printable(summary['fabric'])}\n")
+    yield line("Predicted", f"{about} on {summary['fabric']}")
+    yield ""
     table = new_table(
         "size (B)", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "algorithm", "protocol"
     )

@@ -106,7 +106,7 @@ def test_the_fabrics_file_is_not_overwritten(run, tmp_path):
         (["alltoall", "--splits", "1,2,3"], 1, "don't repeat evenly"),
         (["alltoall", "--splits", "0"], 1, "nothing is sent"),
         (["all_reduce", "--sizes", 8, "-o", "missing/flows.csv"], 1, "folder does not exist"),
-        (["all_gather", "--gpus", 1024, "--sizes", "1G", "-o", "flows.csv"], 1, "limit is 5,000"),
+        (["all_gather", "--gpus", 2048, "--sizes", "1G", "-o", "flows.csv"], 1, "limit is 10,000"),
     ],
 )
 def test_refusals(run, tmp_path, monkeypatch, args, status, message):

@@ -195,3 +195,12 @@ def test_one_rank_sends_nothing():
 def test_what_cannot_run_is_refused(method, options, message):
     with pytest.raises(InputError, match=message):
         make(*method, [0, 9], **options)
+
+
+def test_a_wide_domain_stays_linear_when_pipelined_and_is_refused_step_by_step():
+    wide = "dgx-h100:gpus_per_domain=8192", range(8192)
+    assert len(make("all_reduce", "nvls", *wide).source) == 2 * 8192
+    with pytest.raises(InputError, match="dependencies"):
+        make("all_reduce", "nvls", *wide, stepwise=True)
+    with pytest.raises(InputError, match="flows"):
+        make("all_reduce", "hierarchical", *wide)
