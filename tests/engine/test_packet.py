@@ -212,7 +212,7 @@ def test_another_seed_marks_other_packets():
 
 
 def test_the_generator_is_ns3s():
-    """Its manual gives 0.816532 for run 1 and 0.775417 for run 3, from stream 0."""
+    """Its example program gives 0.816532 for run 1 and 0.775417 for run 3, from stream 0."""
     for seed, number in (1, 0.816532), (3, 0.775417):
         one, other = seeded(streams_taken=0, seed=seed)["first"]
         assert (one - other) % 4_294_967_087 / 4_294_967_088 == pytest.approx(number, abs=1e-6)
