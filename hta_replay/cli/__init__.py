@@ -1,5 +1,6 @@
 """The `hta-replay` command. Heavy imports wait until a command runs, so that `--help` is quick."""
 
+import atexit
 import gc
 import os
 import sys
@@ -52,6 +53,7 @@ def _about(
 def main(args: list[str] | None = None) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads only burn CPU time here
     gc.set_threshold(100_000)  # importing pandas and numba makes many objects and no garbage
+    atexit.register(gc.freeze)  # and collecting them at exit takes a fifth of a short run
     try:
         # Warnings about a trace are printed with the results.
         with checked_output(), warnings.catch_warnings(action="ignore", category=TraceWarning):
