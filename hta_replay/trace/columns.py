@@ -63,6 +63,7 @@ class Damage:
     first_unreadable_at: int = 0
     cut_off_at: int | None = None
     broken_metadata: bool = False
+    unusable_time_base: bool = False
     begin_end_events: int = 0
 
     def count_unreadable(self, events: int, offset: int) -> None:

@@ -32,8 +32,8 @@ class RankShare:
     guessed: int  # events of a merged file that name no rank, and were given this one
 
 
-def compress(columns: Columns, base_time_ns: int, max_duration_ns: int) -> list[RankShare]:
-    """Leave in `columns` only sound events, ordered by rank and start, with absolute times."""
+def compress(columns: Columns, max_duration_ns: int) -> list[RankShare]:
+    """Leave in `columns` only sound events, ordered by rank and start."""
     arrays = columns.arrays
     tracks: list[Track] = columns.vocabularies["track"]
     kinds = [kind_of_category(modern_category(str(track.category))) for track in tracks]
@@ -52,11 +52,18 @@ def compress(columns: Columns, base_time_ns: int, max_duration_ns: int) -> list[
         order = order[np.argsort(share[order], kind="stable")]
     for column in arrays:
         arrays[column] = arrays[column][order]
-    arrays["start_ns"] += _usable_base(base_time_ns, arrays["start_ns"])
     return [
         RankShare(rank, row[_KEPT], dict(zip(DROP_REASONS, row[:_KEPT], strict=True)), guesses)
         for rank, row, guesses in zip(ranks, counts.tolist(), guessed.tolist(), strict=True)
     ]
+
+
+def add_time_base(columns: Columns, base_time_ns: int) -> bool:
+    """Make the sound events' times absolute. False if that would put them out of range."""
+    usable = 0 <= base_time_ns < SATURATED_NS - int(columns.arrays["start_ns"].max(initial=0))
+    if usable:
+        columns.arrays["start_ns"] += base_time_ns
+    return usable
 
 
 def _judge(start: Ints, duration: Ints, on_device: Flags, max_duration_ns: int) -> Ints:
@@ -102,11 +109,6 @@ def _untimed(start: Ints, duration: Ints, zero: Flags, timed: Flags, on_device: 
         return zero
     begins_at_zero = first < 0 or duration[zero].any()
     return np.zeros_like(zero) if begins_at_zero else zero & on_device
-
-
-def _usable_base(base_time_ns: int, start: Ints) -> int:
-    """A base that would push the times out of range is no base; one rank needs none."""
-    return base_time_ns if base_time_ns + int(start.max(initial=0)) < SATURATED_NS else 0
 
 
 def _ranks_in_file(tracks: list[Track], track_codes: Ints) -> tuple[list[int | None], Ints, Flags]:

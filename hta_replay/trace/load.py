@@ -8,13 +8,13 @@ from itertools import accumulate
 
 from hta_replay.errors import InputError, TraceWarning
 from hta_replay.trace.defaults import MAX_DURATION_US, ParserName
-from hta_replay.trace.files import find_files
+from hta_replay.trace.find import find_files
 from hta_replay.trace.frame import Part, build_frames
 from hta_replay.trace.kinds import kernel_patterns
 from hta_replay.trace.model import Process, Trace, events_by_process
 from hta_replay.trace.notices import file_notices, rank_notices, timeline_notices
 from hta_replay.trace.pool import read_files
-from hta_replay.trace.read import PARSERS, CleanFile, ReadOptions
+from hta_replay.trace.read import PARSERS, CleanFile, ReadOptions, SkippedFile
 from hta_replay.trace.runs import Claim, assign_runs
 from hta_replay.trace.values import SATURATED_NS
 
@@ -51,24 +51,29 @@ def load(
 
     found = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
     results = read_files(found, options, workers, progress)
-    files = [result for result in results if result]
-    skipped = [file.path for file, result in zip(found, results, strict=True) if not result]
+    files = [result for result in results if isinstance(result, CleanFile)]
+    skipped = [result for result in results if isinstance(result, SkippedFile)]
     if not files:
-        raise InputError(f"{skipped[0]}: has no traceEvents list, and no other trace was found.")
+        raise InputError(f"{skipped[0].path}: {skipped[0].reason}, and no other trace was found.")
 
     processes, parts = _split_into_processes(files)
     events, sparse_args = build_frames(parts, patterns, extra_args)
     trace = Trace(events, (), processes, sparse_args)
-    notices = [f"{path}: skipped, as it has no traceEvents list" for path in skipped]
+    notices = [f"{file.path}: skipped, as it {file.reason}" for file in skipped]
     notices += [f"{f.path}: {text}" for f in files for text in file_notices(f, max_duration_us)]
     notices += rank_notices(processes)
     for own in events_by_process(trace):
         where = f"{own.process.file}: rank {own.process.rank}"
         notices += [f"{where}: {text}" for text in timeline_notices(own)]
-    trace = replace(trace, warnings=tuple(f"{notice}." for notice in notices))
+    trace = replace(trace, warnings=tuple(_valid_text(f"{notice}.") for notice in notices))
     for notice in trace.warnings:
         warnings.warn(notice, TraceWarning, stacklevel=2)
     return trace
+
+
+def _valid_text(text: str) -> str:
+    """Spell out the bytes of a file's name that are not UTF-8, which no table can hold."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _split_into_processes(files: Sequence[CleanFile]) -> tuple[tuple[Process, ...], list[Part]]:
@@ -91,7 +96,8 @@ def _split_into_processes(files: Sequence[CleanFile]) -> tuple[tuple[Process, ..
     ):
         repaired = file.damage.repaired if share is file.shares[0] else 0
         known = claim.rank is not None
-        process = Process(run, rank, known, str(file.path), share.dropped, repaired, file.metadata)
+        name = _valid_text(str(file.path))
+        process = Process(run, rank, known, name, share.dropped, repaired, file.metadata)
         pairs.append((process, Part(file.columns, rows, rank)))
     pairs.sort(key=lambda pair: (pair[0].run, pair[0].rank))
     return tuple(process for process, _ in pairs), [part for _, part in pairs]

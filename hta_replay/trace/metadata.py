@@ -38,9 +38,14 @@ def read_metadata(top_level: dict[str, Any]) -> Metadata:
         device=str(devices[0].get("name") or "") if devices else "",
         devices_on_host=len(devices),
         host=str(top_level.get("host_name") or ""),
-        base_time_ns=max(0, to_integer(top_level.get("baseTimeNanoseconds"))),
+        base_time_ns=max(0, time_base_ns(top_level)),
         group_descriptions={str(g.get("pg_name")): str(g.get("pg_desc") or "") for g in groups},
     )
+
+
+def time_base_ns(top_level: dict[str, Any]) -> int:
+    """0 if the file gives none, and -1 if it gives one that is no int64 from 0 up."""
+    return to_integer(top_level.get("baseTimeNanoseconds") or 0)
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ _LAUNCH = re.compile(r"Launch\w*Kernel|GraphLaunch")
 # Fewer than these occur in sound traces.
 _OVERRUN_KERNELS = 5
 _LOST_LAUNCHES = 3
+_UNKNOWN_EVENTS = 10
 
 
 def count_of(count: int, noun: str) -> str:
@@ -32,6 +33,11 @@ def file_notices(file: CleanFile, max_duration_us: float) -> Iterator[str]:
         )
     if damage.broken_metadata:
         yield "the keys around the events are not valid JSON; those still readable were kept"
+    if damage.unusable_time_base:
+        yield (
+            "ignored its baseTimeNanoseconds, which is no time from 1970 to 2096, "
+            "so its events may not line up with those of other files"
+        )
     if damage.begin_end_events:
         pairs = count_of(damage.begin_end_events, "begin/end pair")
         yield f'left out {pairs}, as only complete events ("ph": "X") are read'
@@ -70,6 +76,11 @@ def rank_notices(processes: Sequence[Process]) -> Iterator[str]:
 
 def timeline_notices(events: ProcessEvents) -> Iterator[str]:
     work = device_work(events)
+    if not len(work) and (unknown := len(events.of_kind(Kind.OTHER))) >= _UNKNOWN_EVENTS:
+        yield (
+            f"counts as host-only, but has {unknown:,} events of unknown categories; if they are "
+            "device work, as on an Ascend NPU, it is not read and is missing from every figure"
+        )
     if (devices := len(np.unique(events.pid[work]))) > 1:
         yield f"uses {devices} devices; its breakdown and GPU hours treat them as one"
     if overruns := _overrunning_kernels(events):

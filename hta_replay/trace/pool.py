@@ -1,12 +1,13 @@
 """Read many files, in worker processes when that pays, with a progress bar when it takes long."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from hta_replay.trace.files import TraceFile
-from hta_replay.trace.read import CleanFile, ReadOptions, read_file
+from hta_replay.trace.find import TraceFile
+from hta_replay.trace.read import CleanFile, ReadOptions, SkippedFile, read_file
 
 # Starting workers takes about as long as reading this much JSON.
 _WORTH_WORKERS_BYTES = 120 << 20
@@ -17,9 +18,11 @@ _REDRAW_SECONDS = 0.1
 
 def read_files(
     files: Sequence[TraceFile], options: ReadOptions, workers: int | None, progress: bool
-) -> list[CleanFile | None]:
-    sizes = [file.path.stat().st_size if file.path.exists() else 0 for file in files]
+) -> list[CleanFile | SkippedFile]:
+    sizes = [f.path.stat().st_size if os.path.isfile(f.path) else 0 for f in files]  # noqa: PTH113
     workers = min(len(files), workers or _useful_workers(files, sizes))
+    if any(file.named and not size for file, size in zip(files, sizes, strict=True)):
+        workers = 1  # a pipe is open in this process only
     results = []
     with ExitStack() as stack:
         bar = _ProgressBar(sum(sizes), stack, progress)

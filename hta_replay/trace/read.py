@@ -1,15 +1,19 @@
 """One file, from its path to clean columns. Runs in the loader's workers, so it needs no pandas."""
 
+import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from hta_replay.errors import InputError
 from hta_replay.trace.columns import ColumnBuilder, Columns, Damage
-from hta_replay.trace.compress import RankShare, compress
+from hta_replay.trace.compress import RankShare, add_time_base, compress
 from hta_replay.trace.defaults import ParserName
-from hta_replay.trace.files import TraceFile, TraceReader, open_trace
-from hta_replay.trace.metadata import Metadata, read_metadata
+from hta_replay.trace.files import BLOCK_BYTES, TraceReader, open_trace
+from hta_replay.trace.find import TraceFile
+from hta_replay.trace.metadata import Metadata, read_metadata, time_base_ns
 from hta_replay.trace.parsers import batched
 from hta_replay.trace.parsers.envelope import NotATraceError
 from hta_replay.trace.parsers.objects import UnsoundError, parse_streaming, parse_whole
@@ -20,6 +24,10 @@ PARSERS: dict[str, Callable[[TraceReader, ColumnBuilder], None]] = {
     "json": parse_whole,
     "ijson": parse_streaming,
 }
+
+_TRACE_KEY = re.compile(rb'"(traceEvents|ph|schemaVersion|deviceProperties|distributedInfo)"\s*:')
+_TRACE_NAME = re.compile(r"(?i)(trace|profil|\d).*\.json")
+_BYTES_PER_LOOK = 256  # a read that meets damage returns nothing
 
 
 @dataclass(frozen=True)
@@ -38,21 +46,29 @@ class CleanFile:
     damage: Damage
 
 
+@dataclass
+class SkippedFile:
+    path: Path
+    reason: str  # follows "it"
+
+
 def read_file(
     file: TraceFile, options: ReadOptions, on_position: Callable[[int], None] | None = None
-) -> CleanFile | None:
-    """None for a file that was not asked for by name and is JSON of another kind."""
+) -> CleanFile | SkippedFile:
+    """Skips a file that was not asked for by name and is plainly no trace."""
     try:
         builder = _parse(file.path, options, on_position)
         metadata = read_metadata(builder.metadata)
         columns = builder.finish()
-        shares = compress(columns, metadata.base_time_ns, options.max_duration_ns)
+        shares = compress(columns, options.max_duration_ns)
+        base_added = add_time_base(columns, time_base_ns(builder.metadata))
+        builder.damage.unusable_time_base = not base_added
         shares[0].dropped["unreadable"] += builder.damage.unreadable
         if not any(share.events for share in shares):
             raise _why_empty(shares[0], builder.damage)
     except InputError as error:
-        if isinstance(error, NotATraceError) and not file.named:
-            return None
+        if not file.named and (reason := _why_foreign(file.path, error)):
+            return SkippedFile(file.path, reason)
         raise InputError(f"{file.path}: {error}") from error
     return CleanFile(file.path, metadata, columns, shares, builder.damage)
 
@@ -67,9 +83,27 @@ def _parse(
         return builder
 
     try:
-        return attempt(options.parser)
+        # A pipe can be read only once, so it goes to the parser that never passes a file on.
+        return attempt(options.parser if os.path.isfile(path) else "batched")  # noqa: PTH113
     except UnsoundError:
         return attempt("batched")
+
+
+def _why_foreign(path: Path, error: InputError) -> str | None:
+    """Why a file that failed to load is no trace at all. None if it may be a damaged one."""
+    reason = "has no traceEvents list"
+    if isinstance(error, NotATraceError):
+        return reason
+    head = b""
+    with suppress(InputError), open_trace(path, None) as reader:
+        while len(head) < BLOCK_BYTES and (more := reader.read(_BYTES_PER_LOOK)):
+            head += more
+    head = head.replace(b"\0", b"").lstrip()  # so that UTF-16 shows its keys too
+    if head.startswith((b"{", b"[")):
+        return None if _TRACE_KEY.search(head) else reason
+    if _TRACE_NAME.search(path.name) or (".json" in path.name and _TRACE_KEY.search(head)):
+        return None
+    return reason if head else str(error).partition(". ")[0].removesuffix(".")
 
 
 def _why_empty(share: RankShare, damage: Damage) -> InputError:

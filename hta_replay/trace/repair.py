@@ -78,7 +78,9 @@ def salvage_metadata(broken: bytes, keys: tuple[str, ...]) -> dict[str, Any]:
         if match := re.search(rf'"{key}"\s*:\s*', text):
             for attempt in (str, _repair):
                 try:
-                    found[key] = decoder.raw_decode(attempt(text[match.end() :]))[0]
+                    value = decoder.raw_decode(attempt(text[match.end() :]))[0]
+                    whole_pairs = json.dumps(value, ensure_ascii=False).encode(errors="replace")
+                    found[key] = json.loads(whole_pairs)
                     break
                 except (ValueError, RecursionError):
                     continue

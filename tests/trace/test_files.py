@@ -2,14 +2,16 @@
 
 import gzip
 import json
+import os
 import re
+import zlib
 
 import pytest
 from xopen import xopen
 
 import hta_replay as hr
 from tests.builders import kernel, trace_text, write_trace
-from tests.trace.checks import assert_same, load_by_all, refusal, write
+from tests.trace.checks import PARSERS, assert_same, load_by_all, refusal, write
 
 EVENTS = [kernel(f"k{i}", 1 + i, 1) for i in range(3)]
 
@@ -60,13 +62,32 @@ def test_compression_is_told_by_content(tmp_path, suffix):
     assert len(hr.load(write_trace(packed, EVENTS)).events) == 3
 
 
-def test_a_cut_gzip_file_keeps_the_events_before_the_cut(tmp_path):
-    packed = gzip.compress(trace_text([kernel("k", 1 + i, 1) for i in range(2000)]).encode())
-    trace = load_by_all(write(tmp_path, packed[: len(packed) // 2], "t.json.gz"))
-    starts = trace.events["start_ns"].tolist()
-    assert 800 < len(starts) < 1200
-    assert starts == list(range(1000, 1000 * len(starts) + 1, 1000))
-    assert "is cut off at byte" in trace.warnings[0]
+LONG = trace_text([kernel("k", 1 + i, 1) for i in range(2000)]).encode()
+
+
+@pytest.mark.parametrize("share", [0.05, 0.5, 0.99])
+def test_a_cut_gzip_file_keeps_every_event_before_the_cut(tmp_path, share):
+    packed = gzip.compress(LONG)
+    cut = packed[: int(len(packed) * share)]
+    left = zlib.decompressobj(wbits=31).decompress(cut)
+    trace = load_by_all(write(tmp_path, cut))
+    assert len(trace.events) == left.count(b"\n  }") > 0
+    assert f"is cut off at byte {len(left):,};" in trace.warnings[0]
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("tail", [b"\n", b"hello\n", bytes(512)], ids=["newline", "text", "zeros"])
+def test_bytes_after_the_compressed_data_cost_no_event(tmp_path, suffix, tail):
+    path = tmp_path / f"t.json.{suffix}"
+    with xopen(path, "wb", threads=0) as file:
+        file.write(LONG)
+    trace = hr.load(write(tmp_path, path.read_bytes() + tail))
+    assert (len(trace.events), trace.warnings) == (2000, ())
+
+
+def test_a_gzip_file_cut_in_its_trailer_is_whole(tmp_path):
+    trace = load_by_all(write(tmp_path, gzip.compress(LONG)[:-4]))
+    assert (len(trace.events), trace.warnings) == (2000, ())
 
 
 PACKED = gzip.compress(trace_text(EVENTS).encode())
@@ -84,9 +105,12 @@ PACKED = gzip.compress(trace_text(EVENTS).encode())
         (b'[{"ph": "M", "name": "process_name"}]', "has no interval events"),
         (b'{"traceEvents": [{"ph": "X", "na', "ends at byte 32 without one whole event"),
         (b'[{"ph": "X", "ts": []}]', "has no readable event; the first bad one is at byte 1"),
+        (b"[1, 2, 3]\n", "has no readable event; the first bad one is at byte 1"),
+        (b'{"traceEvents": ["a"]}', "has no readable event; the first bad one is at byte 17"),
+        (PACKED[:12], "is cut off before its first compressed block ends"),
         (PACKED[:-8] + bytes(8), r"can't be read past byte \d+ \(CRC"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_refusal_names_file_place_and_cause(tmp_path, content, cause):
     path = write(tmp_path, content)
@@ -97,8 +121,96 @@ def test_missing_input_is_refused(tmp_path):
     assert refusal(tmp_path / "x.json").startswith(f"{tmp_path / 'x.json'}: no such file or folder")
     assert refusal(tmp_path).startswith(f"{tmp_path}: holds no trace")
     assert "No trace was given" in refusal([])
-    (tmp_path / "link.json").symlink_to(tmp_path / "gone")
-    assert refusal(tmp_path / "*.json").startswith(f"{tmp_path / 'link.json'}: can't be opened")
+
+
+@pytest.mark.parametrize("source", [".", "*", "rank3.json"])
+@pytest.mark.parametrize("target", ["gone", "rank3.json"])
+def test_a_trace_behind_a_broken_link_is_refused(job, source, target):
+    (job / "rank3.json").symlink_to(target)
+    message = refusal(job / source)
+    assert message.startswith(f"{job / 'rank3.json'}: can't be opened")
+    assert f"a link to {target}" in message
+
+
+def test_any_other_broken_link_is_named(job):
+    (job / "node2").symlink_to("gone")
+    (warning,) = hr.load(job).warnings
+    assert warning.startswith(f"{job / 'node2'}: skipped, as it can't be opened")
+
+
+@pytest.mark.parametrize("source", [".", "**/*.json", "**"])
+def test_linked_folders_are_followed_and_loops_are_not(job, source):
+    (job / "deep").rename(job.parent / "elsewhere")
+    links = {"deep": "../elsewhere", "again": "deep", "loop": ".", "loop2": ".", "up": ".."}
+    for name, target in links.items():
+        (job / name).symlink_to(target)
+    write_trace(job.parent / "other_job/a.json", EVENTS)
+    (job / "notes.txt").unlink()
+    if source == "**":  # a bare `*` takes each link as a folder that was asked for
+        (job / "up").unlink()
+    trace = hr.load(job / source)
+    assert ([process.rank for process in trace.processes], trace.warnings) == ([0, 1, 2], ())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("train.log.gz", gzip.compress(b"step 1\n")),
+        ("rank0.log.gz", gzip.compress(b"[INFO] step 1\n")),
+        ("traces.tar.gz", gzip.compress(b"a.json\0\0" + trace_text(EVENTS).encode())),
+        ("history.json", b'[{"step": 1}]'),
+        ("losses_rank0.json", b"[1, 2, 3]"),
+        ("metrics_rank0.json", b'{"a": 1}\n{"a": 2}\n'),
+        ("notes.json", b""),
+        ("best.json", b"0.93"),
+    ],
+    ids=range(8),
+)
+@pytest.mark.parametrize("source", [".", "*.[gj]*"])
+def test_a_foreign_file_is_skipped_unless_it_is_named(job, source, name, content):
+    path = write(job, content, name)
+    (warning,) = load_by_all([job / source, job / "deep"]).warnings
+    assert warning.startswith(f"{path}: skipped, as it ")
+    assert refusal([job / source, path]).startswith(f"{path}: ")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rank3.json.gz", b""),
+        ("host.pt.trace.json", bytes(100)),
+        ("worker3.json", b"version https://git-lfs.github.com/spec/v1"),
+        ("d.json", trace_text(EVENTS)[:30]),
+        ("d.json", trace_text([])),
+        ("d.json", trace_text(EVENTS).encode("utf-16")),
+        ("d.json", "log line\n" + trace_text(EVENTS)),
+        ("d.gz", PACKED[:-8] + bytes(8)),
+    ],
+    ids=range(8),
+)
+def test_a_damaged_trace_in_a_folder_is_refused(job, name, content):
+    path = write(job, content, name)
+    assert refusal(job).startswith(f"{path}: ")
+
+
+def test_a_name_that_is_not_utf8_is_spelled_out(tmp_path):
+    write_trace(tmp_path / os.fsdecode(b"a\xff.json"), [*EVENTS, kernel("k", 1, -1)])
+    trace = hr.load(tmp_path)
+    assert hr.analyze(trace, replay=False)["ranks"][0]["file"] == f"{tmp_path}/a\\xff.json"
+    assert trace.warnings[0].startswith(f"{tmp_path}/a\\xff.json: dropped")
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+@pytest.mark.parametrize(
+    "pack", [bytes, lambda text: gzip.compress(text)[:-4]], ids=["plain", "gz"]
+)
+def test_a_damaged_trace_is_read_from_a_pipe(job, parser, pack):
+    output, intake = os.pipe()
+    os.write(intake, pack(trace_text(EVENTS, rank=3).replace("k1", 'a"b').encode()))
+    os.close(intake)
+    with os.fdopen(output):
+        trace = hr.load([job / "a.json", f"/dev/fd/{output}"], parser=parser, workers=2)
+    assert trace.events.query("rank == 3")["name"].tolist() == ["k0", 'a"b', "k2"]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +236,7 @@ def test_a_parallel_load_equals_a_serial_one(job):
 
 
 def test_a_workers_refusal_reaches_the_caller(job):
-    path = write(job, "", "empty.json")
+    path = write(job, "", "rank3.json")
     with pytest.raises(hr.InputError, match=f"^{re.escape(str(path))}: is empty"):
         hr.load(job, workers=2)
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.builders import kernel, launch, load_ranks
+import hta_replay as hr
+from tests.builders import event, kernel, launch, load_ranks, write_trace
 
 
 def warnings(folder, events):
@@ -31,3 +32,18 @@ def test_several_devices_in_one_process(tmp_path):
 def test_begin_and_end_events_are_counted(tmp_path):
     events = [kernel("k", 1, 1), {"ph": "B", "ts": 1}, {"ph": "E", "ts": 2}, {"ph": "i", "ts": 2}]
     assert "left out 1 begin/end pair," in warnings(tmp_path, events)
+
+
+@pytest.mark.parametrize(
+    ("unknown", "kernels", "warns"), [(10, 0, True), (9, 0, False), (10, 1, False)]
+)
+def test_unknown_events_and_no_device_work(tmp_path, unknown, kernels, warns):
+    events = [event("", "aclnnAdd", 1, 1)] * unknown + [kernel("k", 1, 1)] * kernels
+    assert ("counts as host-only, but has" in warnings(tmp_path, events)) == warns
+
+
+@pytest.mark.parametrize("base", [2**63 - 1, 2**64, -1, "soon"])
+def test_an_unusable_time_base(tmp_path, base):
+    trace = hr.load(write_trace(tmp_path / "t.json", [kernel("k", 1, 1)], baseTimeNanoseconds=base))
+    assert trace.events["start_ns"].tolist() == [1000]
+    assert "ignored its baseTimeNanoseconds" in trace.warnings[0]

@@ -64,7 +64,9 @@ def events_and_times(draw):
 def parse(parser, text, block_bytes):
     """Without the loader around it, so that no parser can pass a file on to another."""
     builder = ColumnBuilder(EventDecoder(["Comms Id"]))
-    PARSERS[parser](TraceReader(io.BytesIO(text), lambda: None), builder, block_bytes)
+    PARSERS[parser](
+        TraceReader(io.BufferedReader(io.BytesIO(text)), lambda: None), builder, block_bytes
+    )
     columns = builder.finish()
     arrays = {name: values.tolist() for name, values in columns.arrays.items()}
     values = columns.vocabularies
@@ -204,3 +206,11 @@ def test_streaming_parsers_never_hold_the_file(tmp_path, parser):
 def test_the_json_parser_leaves_the_garbage_collector_on(tmp_path, text):
     hr.load(write(tmp_path, text), parser="json")
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("number", [2**64 + 1, -(2**63) - 1, 10**30 + 1])
+def test_an_integer_beyond_64_bits_keeps_every_digit(tmp_path, number):
+    text = json.dumps({"traceEvents": [kernel(number, 1, 2, n=number)], "host_name": number})
+    trace = load_by_all(write(tmp_path, text), args=["n"])
+    assert trace.events[["name", "n"]].values.tolist() == [[str(number)] * 2]
+    assert trace.processes[0].metadata.host == str(number)

@@ -198,3 +198,15 @@ def test_any_damage_gives_all_parsers_the_same_trace_or_the_same_message(tmp_pat
         return trace.events.to_csv(), trace.processes, trace.warnings
 
     assert outcome("batched") == outcome("json") == outcome("ijson")
+
+
+@pytest.mark.parametrize("half", ["\ud83d", "\udcff"], ids=["high", "low"])
+@pytest.mark.parametrize("field", ["name", "cat", "pid", "tid", "Collective name", "note"])
+def test_half_a_surrogate_pair_never_reaches_a_table(tmp_path, half, field):
+    events = three_kernels()
+    (events[1] if field in events[1] else events[1]["args"])[field] = f"a{half}"
+    text = trace_text(events, host_name=f"h{half}", deviceProperties=[{"name": f"d{half}"}])
+    trace = load_by_all(write(tmp_path, text), args=["note"])
+    assert "a?" in trace.events.join(trace.sparse_args).loc[1].dropna().tolist()
+    metadata = trace.processes[0].metadata
+    assert (metadata.host, metadata.device) == ("h?", "d?")

@@ -25,8 +25,9 @@ _OPENING = f'{{"{_EVENTS}":['.encode()
 _EVENTS_PER_BATCH = 256
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-_RUNS_AS_ZEROS = bytes.maketrans(b"123456789[", b"0" * 10)
+_RUNS_AS_ZEROS = bytes.maketrans(b"123456789-[", b"0" * 11)
 _LONG_RUN = b"0" * 640  # the lowest limit on an integer's digits that Python can be given
+_BEYOND_64_BITS = b"0" * 20
 _LIST_END = re.compile(rb"\}\s*\]")
 
 
@@ -41,14 +42,20 @@ def parse_whole(
     blocks = _document(reader, read_head(reader, builder, block_bytes), block_bytes)
     with _collector_paused():
         try:
-            document = orjson.loads(quote_long_times(b"".join(blocks)))
-        except orjson.JSONDecodeError as error:
+            document = _decode_exactly(quote_long_times(b"".join(blocks)))
+        except (orjson.JSONDecodeError, *DECODE_ERRORS) as error:
             raise UnsoundError from error
         events = document.pop(_EVENTS)
         _add_later_keys(document, builder)
         for first in range(0, len(events), _EVENTS_PER_BATCH):
             _add_events(events[first : first + _EVENTS_PER_BATCH], builder)
         events.clear()
+
+
+def _decode_exactly(text: bytes) -> Any:
+    """orjson rounds integers beyond 64 bits."""
+    may_round = _BEYOND_64_BITS in text.translate(_RUNS_AS_ZEROS)
+    return msgspec.json.decode(text) if may_round else orjson.loads(text)
 
 
 @contextmanager
@@ -76,8 +83,8 @@ def parse_streaming(
             if count % _EVENTS_PER_BATCH == 0:
                 _add_events(events, builder)
                 events.clear()
-        later_keys = orjson.loads(_object_after_events(b"".join(stream.recent)))
-    except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
+        later_keys = _decode_exactly(_object_after_events(b"".join(stream.recent)))
+    except (ijson.JSONError, ValueError, ArithmeticError, SystemError, *DECODE_ERRORS) as error:
         raise UnsoundError from error
     if not count:
         raise UnsoundError

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from itertools import islice
 
 from hta_replay.trace.columns import ColumnBuilder
@@ -63,6 +64,9 @@ def _possible_ends(text: str, start: int, at_end_of_file: bool) -> list[int]:
             return []
         last = _LAST_EVENT.finditer(text, max(start, broken_at - 1))
         ends += [match.end() for match in islice(last, _ENDS_TO_TRY)]
+    if not ends and text[start] != "{":
+        with suppress(json.JSONDecodeError, RecursionError):  # a whole list, of other values
+            return [start + _scan("[" + text[start:])[1] - len("[]")]
     return sorted(ends)
 
 
