@@ -105,7 +105,7 @@ def row(shape: str) -> list[str]:
     run = measure([sys.executable, "-m", "benchmarks.fluid_scale", "--here", shape])
     flows, cpu_s, slack = map(float, run.stdout.split())
     figures = f"{flows:,.0f}", f"{cpu_s:.1f} s", f"{run.peak_mb:.0f} MB"
-    return [shape, f"`{SHAPES[shape][0]}`", *figures, f"{slack:.0%}" if slack else "none"]
+    return [shape, f"`{SHAPES[shape][0]}`", *figures, f"{100 * slack:g}%" if slack else "none"]
 
 
 def main(arguments: list[str]) -> None:

@@ -23,11 +23,11 @@ class Budget:
     passages: int = 0
 
     def review(self, work: int, passages: int) -> float:
-        """The slack from now on: a step more if the run, at its recent pace, would overspend."""
+        """The slack from now on: a step more if at its recent pace the rest is over budget."""
         pace = (work - self.work) / max(passages - self.passages, 1)
-        expected = work + pace * (2 * self.flows - passages)
+        still_to_do = pace * (2 * self.flows - passages)
         budget = max(LEAST_WORK if self.step else EXACT_WORK, WORK_A_FLOW * self.flows)
-        if work > _GRACE * budget and expected > budget:
+        if work > _GRACE * budget and still_to_do > budget:
             self.step = min(self.step + 1, len(SLACKS) - 1)
         self.work, self.passages = work, passages
         return SLACKS[self.step]

@@ -44,7 +44,8 @@ def close_bins(meter: Meter, network: Network, until_ns: int) -> bool:
 @inlined
 def _close_bin(meter: Meter, network: Network) -> bool:
     state, busy = meter.state, False
-    for index, link in enumerate(network.links):
+    for index in network.used[: network.state.links_used]:
+        link = network.links[index]
         if link.bin_bytes > _ROUNDING_BYTES:
             row = meter.rows[state.rows]
             row.link, row.bin, row.wire_bytes = index, state.bin, link.bin_bytes

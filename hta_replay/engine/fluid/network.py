@@ -20,6 +20,7 @@ class Network(NamedTuple):
     links: Records
     hop_link: Ints  # the links of all paths in a row
     members: Ints  # the flows on each link, in a stretch that moves when it needs more room
+    used: Ints  # the links that have had a flow so far
     # Work to do before the clock may move
     unsettled: Ints  # the links whose level is out of date, in a ring of 2^n places
     retimed: Ints  # the flows that will now end before their call in the agenda
@@ -38,6 +39,7 @@ def empty_network(
         work=np.int64,  # steps of the loop, and visits to flows and links
         passages=np.int64,  # flows that have entered, plus those that have left
         members_used=np.int64,
+        links_used=np.int64,
         queued=np.int64,  # links put into `unsettled` so far
         settled=np.int64,  # and taken out
         retimed=np.int64,
@@ -78,6 +80,7 @@ def empty_network(
         hop_link=np.zeros(first_hop[-1], dtype=np.uint32),
         # A stretch doubles only when half full, so a link takes under 8 places a flow in all.
         members=np.empty(8 * first_hop[-1], dtype=np.uint32),
+        used=np.empty(len(links), dtype=np.int64),
         unsettled=np.empty(1 << len(links).bit_length(), dtype=np.int64),
         retimed=np.empty(len(flows), dtype=np.int64),
         demands=np.empty(len(flows)),
@@ -102,7 +105,11 @@ def last_byte_ns(flow: Record) -> int:
 
 
 @inlined
-def join(network: Network, link: Record, number: int) -> None:
+def join(network: Network, index: int, number: int) -> None:
+    link = network.links[index]
+    if link.room == 0:
+        network.used[network.state.links_used] = index
+        network.state.links_used += 1
     if link.listed == link.room:
         drop_departed(network, link)
         if 2 * link.listed >= link.room:

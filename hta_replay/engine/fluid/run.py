@@ -23,9 +23,7 @@ _SLICE_WORK = (1_000_000, 20_000_000)  # least and most
 
 
 def run_fluid(plan: Plan, fabric: Fabric, conf: NetworkConf | None, watch: Watch) -> Schedule:
-    run, transport = (
-        _over_pipes(plan, fabric) if conf is None else _over_packets(plan, fabric, conf)
-    )
+    run, transport = _over_packets(plan, fabric, conf) if conf else _over_pipes(plan, fabric)
     flows = run.network.flows
     size_bytes = flows["bytes_left"].copy()
     use = _drive(run, transport, watch, size_bytes)

@@ -24,7 +24,7 @@ _HEADROOM = 1 / 3  # of the slack: left free, so that a small rise does not over
 def enter(network: Network, number: int) -> None:
     flow = network.flows[number]
     for index in path_of(network, flow):
-        join(network, network.links[index], number)
+        join(network, index, number)
         flow.max_rate = min(flow.max_rate, network.links[index].capacity)
     flow.since_ns, flow.due_ns = network.state.now_ns, NEVER_NS
     _set_rate(network, number, _allowed_rate(network, flow))
@@ -65,7 +65,8 @@ def _reshare(network: Network, link: Record) -> None:
     old_level, link.level, wanted = link.level, np.inf, 0.0
     for place, number in enumerate(members):
         flow = network.flows[number]
-        demands[place] = flow.rate if flow.rate < old_level else _allowed_rate(network, flow)
+        held_elsewhere = flow.rate < old_level
+        demands[place] = flow.rate if held_elsewhere else _allowed_rate(network, flow)
         wanted += demands[place]
     if wanted > link.capacity * (1 + _ROUNDING / 2):
         link.level = _water_level(demands, link.capacity * (1 - _HEADROOM * network.state.slack))
@@ -108,7 +109,8 @@ def _set_rate(network: Network, number: int, rate: float) -> None:
     state.work += flow.hops
     flow.bytes_left -= flow.rate * (state.now_ns - flow.since_ns)
     flow.rate, flow.since_ns = rate, state.now_ns
-    if flow.bytes_left < rate * (float(flow.due_ns) - state.now_ns) and not flow.retimed:
+    ends_before_call = flow.bytes_left < rate * (float(flow.due_ns) - state.now_ns)
+    if ends_before_call and not flow.retimed:
         flow.retimed, network.retimed[state.retimed] = True, number
         state.retimed += 1
     for index in path_of(network, flow):
