@@ -1,48 +1,80 @@
-"""Line up two ranks' calls in one group, though each may have begun recording at another call."""
+"""Line up two ranks' calls in one group. Either may have begun later, or lost calls on the way."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from hta_replay.arrays import Flags, Floats, Ints
+from hta_replay.trace.links import pick
 
+CLOCK_SLACK_NS = 100_000
 _SHIFTS_TO_EACH_SIDE = 8
 _USUAL_SPREAD_NS = 2_000
 _USUAL_CLOCK_ERROR_NS = 1_000_000
 _MOST_PAIRS_COMPARED = 256
+# Two ends are near each other if the calls around them are this many times as far.
+_NEAR = 4
+_MOST_TAIL_PER_OVERLAP = 200
 
 
 class Series(NamedTuple):
     """One rank's calls in a group, in program order."""
 
+    start_ns: Ints
     end_ns: Ints
     operation: Ints  # -1 where it is not known
     size_bytes: Floats  # NaN where it is not known, or may differ between ranks
+    one_way: Flags  # one rank can be done before another has begun
+
+    def take(self, rows: Ints) -> "Series":
+        return Series._make(column[rows] for column in self)
+
+    def earlier_by(self, ns: Ints | int) -> "Series":
+        return self._replace(start_ns=self.start_ns - ns, end_ns=self.end_ns - ns)
+
+    def spacing_ns(self) -> float:
+        gaps = np.diff(np.sort(np.append(self.start_ns[0], self.end_ns)))
+        return max(1.0, float(np.sort(gaps)[len(gaps) // 2]))
 
 
-class Alignment(NamedTuple):
-    shift: int  # call `i` is the reference's call `i + shift`
-    pairs: int
-    offset_ns: int  # the median of its ends minus the reference's
-    spread_ns: float  # the median distance from that
+def pair_up(series: Series, reference: Series) -> Ints:
+    """For each call, the reference's call of the same collective, or -1. Both are on one clock."""
+    by_ends = _between_anchors(series, reference, *_anchors(series, reference))
+    paired = np.flatnonzero(by_ends >= 0)
+    if len(paired) and np.array_equal(
+        by_ends, _shifted(series, reference, by_ends[paired[0]] - paired[0])
+    ):
+        return by_ends
+    # Ends mislead where calls overlap, as Gloo's do, so a hole must explain more than it costs.
+    in_order = _shifted(series, reference, best_shift(series, reference, same_clock=True))
+    in_order[~_can_be_one(series, np.arange(len(in_order)), reference, in_order)] = -1
+    return min(in_order, by_ends, key=lambda other: misfit(series, reference, other))
 
 
-def align(series: Series, reference: Series, same_clock: bool) -> Alignment:
-    """The shift under which the calls agree best, given that a collective's calls end together."""
-    longest = min(len(series.end_ns), len(reference.end_ns))
+def misfit(series: Series, reference: Series, other: Ints) -> float:
+    """A call left alone costs 1, and a pair from 0 to 1 by how far apart its ends are."""
+    apart = np.abs(series.end_ns - reference.end_ns[other])[other >= 0]
+    alone = len(series.end_ns) + len(reference.end_ns) - 2 * len(apart)
+    return alone + float((apart / (apart + reference.spacing_ns() / _NEAR)).sum())
+
+
+def best_shift(series: Series, reference: Series, same_clock: bool) -> int:
+    """The one shift under which the calls agree best: call `i` is the reference's `i + shift`."""
+    count, expected = len(series.end_ns), len(reference.end_ns)
 
     def doubt(shift: int) -> tuple[float, int]:
-        own, other = _pairs(series, reference, shift)
-        _, pairs, offset, spread = _compare(series, reference, shift)
+        own, other = sample_pairs(series, reference, shift)
+        offset, spread = centre_and_spread(series.end_ns[own] - reference.end_ns[other])
         differing = 1 - agree(series, own, reference, other).mean()
         if same_clock:
             timing = abs(offset) + spread + _USUAL_SPREAD_NS
         else:
             # A steady difference may be the clocks', so it weighs far less than an unsteady one.
             timing = (spread + _USUAL_SPREAD_NS) * (1 + abs(offset) / _USUAL_CLOCK_ERROR_NS) ** 0.25
-        return timing * (longest / pairs) ** 2 * (1 + 100 * differing), abs(offset)
+        share = (min(count, expected - shift) - max(0, -shift)) / min(count, expected)
+        return timing / share**2 * (1 + 100 * differing), abs(offset)
 
-    return _compare(series, reference, min(_shifts_to_try(series, reference), key=doubt))
+    return min(shifts_to_try(series, reference), key=doubt)
 
 
 def agree(series: Series, own: Ints, reference: Series, other: Ints) -> Flags:
@@ -52,7 +84,7 @@ def agree(series: Series, own: Ints, reference: Series, other: Ints) -> Flags:
     return np.asarray(((operation == expected) | (operation < 0) | (expected < 0)) & ~sizes_differ)
 
 
-def _shifts_to_try(series: Series, reference: Series) -> list[int]:
+def shifts_to_try(series: Series, reference: Series) -> list[int]:
     """Those near lining up the first calls, the last calls, and the calls nearest in time."""
     count, expected = len(series.end_ns), len(reference.end_ns)
     by_time = int(np.count_nonzero(reference.end_ns < series.end_ns[count // 2])) - count // 2
@@ -64,16 +96,76 @@ def _shifts_to_try(series: Series, reference: Series) -> list[int]:
     )
 
 
-def _pairs(series: Series, reference: Series, shift: int) -> tuple[Ints, Ints]:
+def sample_pairs(series: Series, reference: Series, shift: int) -> tuple[Ints, Ints]:
     first, stop = max(0, -shift), min(len(series.end_ns), len(reference.end_ns) - shift)
     own = np.arange(first, stop, 1 + (stop - first) // _MOST_PAIRS_COMPARED)
     return own, own + shift
 
 
-def _compare(series: Series, reference: Series, shift: int) -> Alignment:
-    own, other = _pairs(series, reference, shift)
-    differences = np.sort(series.end_ns[own] - reference.end_ns[other])
-    offset = int(differences[len(own) // 2])
-    spread = float(np.sort(np.abs(differences - offset))[len(own) // 2])
-    pairs = min(len(series.end_ns), len(reference.end_ns) - shift) - max(0, -shift)
-    return Alignment(shift, pairs, offset, spread)
+def centre_and_spread(differences: Ints) -> tuple[int, int]:
+    """The median, and the median distance from it."""
+    middle = len(differences) // 2
+    centre = int(np.sort(differences)[middle])
+    return centre, int(np.sort(np.abs(differences - centre))[middle])
+
+
+def _shifted(series: Series, reference: Series, shift: int) -> Ints:
+    return pick(np.arange(len(reference.end_ns)), np.arange(len(series.end_ns)) + shift)
+
+
+def _can_be_one(series: Series, own: Ints, reference: Series, other: Ints) -> Flags:
+    """Calls of one collective run at the same time, unless data flows one way only."""
+    ends = series.end_ns[own], reference.end_ns[other]
+    overlap = np.minimum(*ends) - np.maximum(series.start_ns[own], reference.start_ns[other])
+    # A long call that merely touches another is the next one.
+    together = overlap + CLOCK_SLACK_NS > np.abs(ends[0] - ends[1]) // _MOST_TAIL_PER_OVERLAP
+    alike = (other >= 0) & agree(series, own, reference, other)
+    return np.asarray(alike & (together | series.one_way[own]))
+
+
+def _anchors(series: Series, reference: Series) -> tuple[Ints, Ints]:
+    """The pairs whose ends are far nearer to each other than to any other call's."""
+    by_end = np.argsort(reference.end_ns, kind="stable")
+    ends = reference.end_ns[by_end]
+    other = by_end[np.searchsorted(ends[:-1] + np.diff(ends) // 2, series.end_ns)]
+    own = np.arange(len(other))
+    room = np.minimum(_room_ns(series.end_ns), _room_ns(reference.end_ns)[other])
+    near = np.abs(series.end_ns - reference.end_ns[other]) < room // _NEAR
+    other = _rising(np.where(near & _can_be_one(series, own, reference, other), other, -1))
+    return own[other >= 0], other[other >= 0]
+
+
+def _room_ns(ends: Ints) -> Ints:
+    """The distance from each end to the nearest other one."""
+    order = np.argsort(ends, kind="stable")
+    gaps = np.r_[2**62, np.diff(ends[order]), 2**62]
+    return np.asarray(np.minimum(gaps[:-1], gaps[1:])[np.argsort(order)])
+
+
+def _between_anchors(series: Series, reference: Series, anchor: Ints, anchored: Ints) -> Ints:
+    """Each call keeps in step with the anchor before it or the one after, whichever fits better."""
+    own = np.arange(len(series.end_ns))
+    best, least = np.full(len(own), -1), np.full(len(own), 2**62)
+    if not len(anchor):
+        return best
+    after = np.searchsorted(anchor, own)
+    lowest, highest = np.r_[-1, anchored][after], np.r_[anchored, len(reference.end_ns)][after]
+    for side in np.maximum(after - 1, 0), np.minimum(after, len(anchor) - 1):
+        other = own + (anchored - anchor)[side]
+        other[(other <= lowest) | (other >= highest)] = -1
+        apart = np.abs(series.end_ns - reference.end_ns[other])
+        better = _can_be_one(series, own, reference, other) & (apart < least)
+        best[better], least[better] = other[better], apart[better]
+    best[anchor] = anchored
+    return _rising(best)
+
+
+def _rising(other: Ints) -> Ints:
+    """Undo the pairs that cross each other or share a call."""
+    own = np.flatnonzero(other >= 0)
+    paired = other[own]
+    crossed = np.zeros(len(own), dtype=bool)
+    crossed[1:] |= paired[1:] <= np.maximum.accumulate(paired)[:-1]
+    crossed[:-1] |= paired[:-1] >= np.minimum.accumulate(paired[::-1])[::-1][1:]
+    other[own[crossed]] = -1
+    return other

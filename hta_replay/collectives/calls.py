@@ -6,134 +6,201 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hta_replay.arrays import Floats, Ints
+from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.collectives.groups import Group, named_group, whole_job
 from hta_replay.collectives.names import (
+    MAX_BYTES,
+    POINT_TO_POINT,
     UNKNOWN,
     element_bytes,
-    first_input_bytes,
+    input_bytes,
     operation_named,
     per_distinct,
 )
+from hta_replay.collectives.records import Records, coalesced_records, own_records
 from hta_replay.trace.kinds import Kind
-from hta_replay.trace.links import call_with, enclosing
+from hta_replay.trace.links import call_with
 from hta_replay.trace.model import ProcessEvents
 
-_LABEL = re.compile(r"(nccl|xccl|hccl):(?!:)")
-_CUSTOM_OPERATOR = re.compile(r"(vllm|sglang)::\w*all_(reduce|gather)")
-_PEER_IN_LABEL = re.compile(r"(?:->|<-)(\d{1,9})$")
+_PEERS_IN_LABEL = re.compile(r"(\d{1,9})(?:->|<-)(\d{1,9})$")
+_SEVERAL_INPUTS = re.compile(r"coalesced|^nccl:all_to_all")
 
 
 def find_calls(
     events: ProcessEvents, frame: pd.DataFrame, world_size: int, groups: dict[Group, int]
-) -> pd.DataFrame:
-    """A row for each call, in program order. `groups` hands out group numbers, and grows.
+) -> tuple[pd.DataFrame, list[pd.DataFrame]]:
+    """A row for each call, in program order; and any sends and receives that share a kernel.
 
-    `size_bytes` is the full buffer, as nccl-tests counts it, or NaN. `peer` is the other rank
-    of a send or receive, or -1.
+    `groups` hands out group numbers, and grows. `size_bytes` is the full buffer, as nccl-tests
+    counts it, or NaN. `peer` is the other rank of a send or receive, or -1.
     """
     rows = events.of_kind(Kind.COMMUNICATION, Kind.FUSED, Kind.HOST_COMMUNICATION)
     launch = call_with(events, events.correlation[rows])
-    on_host = events.kind[rows] == Kind.HOST_COMMUNICATION
-    label = np.where(on_host, rows, _label_around(events, launch))
-    args = events.sparse_args.reindex(rows)
-    calls = pd.DataFrame(
+    own = own_records(events, rows, launch)
+    carrier, parts = coalesced_records(events, launch, own)
+    records = Records(*(np.append(*both) for both in zip(own, parts, strict=True)))
+    # A kernel that carries other calls has no group of its own.
+    records.args[carrier], records.label[carrier] = parts
+    described = _describe(
+        events, frame, np.append(rows, rows[carrier]), records, world_size, groups
+    )
+    calls = described.iloc[: len(rows)].assign(
+        kind=events.kind[rows],
+        kernel=events.name[rows].astype(np.int64),
+        start_ns=events.start[rows],
+        end_ns=events.end(rows),
+        launched=(events.kind[rows] == Kind.HOST_COMMUNICATION) | (launch >= 0),
+    )
+    batched = []
+    if len(carrier):
+        batched.append(_sum_up(calls, described.iloc[len(rows) :].set_axis(carrier)))
+    if not calls["launched"].all():
+        calls["group"] = _inherited_groups(events, calls, list(groups))
+    issued = np.where(launch >= 0, events.start[launch], _issue_without_launch(calls))
+    return calls.take(np.lexsort((calls["start_ns"], issued))), batched
+
+
+def _describe(
+    events: ProcessEvents,
+    frame: pd.DataFrame,
+    rows: Ints,
+    records: Records,
+    world_size: int,
+    groups: dict[Group, int],
+) -> pd.DataFrame:
+    args, label = events.sparse_args.reindex(records.args), _names(events, records.label)
+    stated = _texts(args["collective"])
+    operation = per_distinct(_first_known, stated, label, _names(events, rows)).astype(object)
+    group = _groups(events, rows, args, world_size, groups)
+    group_size = np.array([each.size for each in groups], dtype=np.int64)[group]
+    shaped = _shaped_bytes(frame, events.rows.start + np.maximum(records.label, 0), label)
+    size, source = _sizes(operation, group_size, args, shaped)
+    return pd.DataFrame(
         {
             "process": events.index,
             "rank": events.process.rank,
             "row": rows,
-            "kind": events.kind[rows],
-            "start_ns": events.start[rows],
-            "end_ns": events.end(rows),
-            "launched": on_host | (launch >= 0),
-            "operation": _operations(events, rows, label, args),
+            "operation": operation,
+            "group": group,
+            "size_bytes": size,
+            "size_source": source,
+            "peer": _peers(events, operation, group, label, args, list(groups)),
+            "in_splits": pd.array(_texts(args["in_splits"]), dtype="string"),
         }
     )
-    calls["group"] = _groups(events, calls, args, world_size, groups)
-    group_size = np.array([group.size for group in groups], dtype=np.int64)[calls["group"]]
-    shapes = frame[["input_dims", "input_types"]].iloc[events.rows.start + np.maximum(label, 0)]
-    from_shapes = np.where(label >= 0, per_distinct(first_input_bytes, *_texts(shapes)), np.nan)
-    calls["size_bytes"] = _sizes(calls["operation"], group_size, args, from_shapes)
-    calls["peer"] = _peers(events, calls, label, args, list(groups))
-    issued = np.where(launch >= 0, events.start[launch], _issue_without_launch(calls))
-    return calls.take(np.lexsort((calls["start_ns"], issued)))
 
 
-def _texts(columns: pd.DataFrame) -> list[pd.Series]:
-    return [columns[name].astype(object).fillna("") for name in columns]
+def _sum_up(calls: pd.DataFrame, parts: pd.DataFrame) -> pd.DataFrame:
+    """Give each call the sum of its `parts`, and return those of batched sends and receives.
+
+    Links carry both ways at once, so a batch has the size of its larger direction.
+    """
+    by_call = parts.groupby(level=0)
+    size = parts.groupby([parts.index, parts["operation"] == "recv"])["size_bytes"].sum()
+    size = size.groupby(level=0).max().mask(parts["size_bytes"].isna().groupby(level=0).any())
+    calls.loc[size.index, "size_bytes"] = size
+    calls.loc[size.index[size.isna()], "size_source"] = ""
+    several = by_call["row"].transform("size") > 1
+    batched = parts[several & parts["operation"].isin(POINT_TO_POINT)]
+    peers = batched.groupby(level=0)["peer"].agg(["min", "max"])
+    calls.loc[peers.index, "operation"] = "send_recv"
+    calls.loc[peers.index, "peer"] = peers["min"].where(peers["min"] == peers["max"], -1)
+    return batched
 
 
-def _names(events: ProcessEvents, rows: Ints) -> pd.Index:
-    return events.names[events.name[rows]].where(rows >= 0, "")
+def _texts(column: pd.Series) -> Any:
+    return column.astype(object).to_numpy(na_value="")
 
 
-def _label_around(events: ProcessEvents, launch: Ints) -> Ints:
-    """The `nccl:*` annotation, or a serving library's operator, that a launch stands in."""
-    label = enclosing(events, events.named(_LABEL.match, Kind.ANNOTATION, Kind.OPERATOR), launch)
-    operator = enclosing(events, events.named(_CUSTOM_OPERATOR.match, Kind.OPERATOR), launch)
-    return np.where(label >= 0, label, operator)
+def _names(events: ProcessEvents, rows: Ints) -> Any:
+    return np.where(rows >= 0, events.names[events.name[rows]].to_numpy(dtype=object), "")
 
 
-def _operations(events: ProcessEvents, rows: Ints, label: Ints, args: pd.DataFrame) -> Any:
-    def first_known(*names: str) -> str:
-        return next((op for op in map(operation_named, names) if op != UNKNOWN), UNKNOWN)
-
-    stated = _texts(args[["collective"]])
-    return per_distinct(first_known, *stated, _names(events, label), _names(events, rows))
+def _first_known(*names: str) -> str:
+    return next((op for op in map(operation_named, names) if op != UNKNOWN), UNKNOWN)
 
 
 def _groups(
-    events: ProcessEvents,
-    calls: pd.DataFrame,
-    args: pd.DataFrame,
-    world_size: int,
-    groups: dict[Group, int],
+    events: ProcessEvents, rows: Ints, args: pd.DataFrame, world_size: int, groups: dict[Group, int]
 ) -> Ints:
-    def number(kind: int, name: str, ranks: str, size: float) -> int:
+    def number(on_host: bool, name: str, ranks: str, size: float) -> int:
         if name or size > 0:
             group = named_group(name, ranks, int(size), events.process.metadata, world_size)
         else:
-            group = whole_job(world_size, "gloo" if kind == Kind.HOST_COMMUNICATION else "gpu")
+            group = whole_job(world_size, "gloo" if on_host else "gpu")
         return groups.setdefault(group, len(groups))
 
-    named = _texts(args[["group_name", "group_ranks"]])
-    group = pd.Series(per_distinct(number, calls["kind"], *named, args["group_size"].fillna(-1)))
-    # Kernels launched before the recording have no arguments; a stream serves one group.
-    stream = events.stream[calls["row"].to_numpy()]
-    by_stream = group.where(calls["launched"]).groupby(stream)
+    on_host = events.kind[rows] == Kind.HOST_COMMUNICATION
+    named = _texts(args["group_name"]), _texts(args["group_ranks"])
+    size = args["group_size"].to_numpy(dtype=float, na_value=-1)
+    return np.asarray(
+        per_distinct(number, on_host, *named, np.where(size < 2**31, size, -1)), dtype=np.int64
+    )
+
+
+def _inherited_groups(events: ProcessEvents, calls: pd.DataFrame, groups: list[Group]) -> Ints:
+    """Kernels launched before the recording have no arguments; a stream serves one group."""
+    group = calls["group"]
+    by_stream = group.where(calls["launched"]).groupby(events.stream[calls["row"].to_numpy()])
     only_group = by_stream.transform("first").where(by_stream.transform("nunique") == 1)
-    inherits = ~calls["launched"] & args["group_size"].isna().to_numpy() & only_group.notna()
+    assumed = np.array([each.assumed for each in groups], dtype=bool)[group]
+    inherits = ~calls["launched"] & assumed & only_group.notna()
     return group.mask(inherits, only_group).to_numpy(dtype=np.int64)
 
 
+def _shaped_bytes(frame: pd.DataFrame, label_rows: Ints, label: Any) -> Floats:
+    def size(name: str, dims: str, types: str) -> float:
+        return input_bytes(dims, types, bool(_SEVERAL_INPUTS.search(name))) if name else np.nan
+
+    shapes = (_texts(frame[column].iloc[label_rows]) for column in ("input_dims", "input_types"))
+    return np.asarray(per_distinct(size, label, *shapes), dtype=np.float64)
+
+
 def _sizes(
-    operation: pd.Series, group_size: Ints, args: pd.DataFrame, from_shapes: Floats
-) -> Floats:
+    operation: Any, group_size: Ints, args: pd.DataFrame, shaped: Floats
+) -> tuple[Floats, Any]:
+    """Each size, and where it came from. An absurd size is an unknown one."""
     elements_in, elements_out = (args[c].to_numpy(float) for c in ("in_elements", "out_elements"))
-    gathers = operation.isin(["all_gather", "gather"]).to_numpy()
-    elements = np.where(gathers, np.fmax(elements_out, elements_in), elements_in)
-    stated = np.where(elements >= 0, elements, np.nan) * per_distinct(
-        element_bytes, *_texts(args[["dtype"]])
+    gathers: Flags = (operation == "all_gather") | (operation == "gather")
+    elements = np.where(
+        gathers | (operation == "recv"), np.fmax(elements_out, elements_in), elements_in
     )
+    stated = elements * per_distinct(element_bytes, _texts(args["dtype"]))
     # Shapes are those of the input, which in a gather is one rank's share.
-    shaped = from_shapes * np.where(gathers, np.where(group_size > 0, group_size, np.nan), 1)
-    return np.where(operation == "barrier", 0, np.where(np.isnan(stated), shaped, stated))
+    shaped = shaped * np.where(gathers, np.where(group_size > 0, group_size, np.nan), 1)
+    usable = [(size >= 0) & (size < MAX_BYTES) for size in (stated, shaped)]
+    size = np.where(operation == "barrier", 0, np.select(usable, [stated, shaped], np.nan))
+    return size, np.select(usable, ["kernel_args", "operator_shapes"], "").astype(object)
 
 
 def _peers(
-    events: ProcessEvents, calls: pd.DataFrame, label: Ints, args: pd.DataFrame, groups: list[Group]
+    events: ProcessEvents,
+    operation: Any,
+    group: Ints,
+    label: Any,
+    args: pd.DataFrame,
+    groups: list[Group],
 ) -> Ints:
-    def peer(operation: str, source: float, destination: float, name: str, group: int) -> int:
-        stated = {"send": destination, "recv": source}.get(operation)
-        if stated is None or stated >= 0:
-            return -1 if stated is None else int(stated)
-        # The annotation counts ranks within the group.
-        local, ranks = _PEER_IN_LABEL.search(name), groups[group].ranks
-        return ranks[int(local[1])] if local and int(local[1]) < len(ranks) else -1
+    def peer(stated: float, local: float, name: str, number: int) -> int:
+        if 0 <= stated < 2**31:
+            return int(stated)
+        # The `Rank` argument and the annotation count ranks within the group.
+        ranks, pair = groups[number].ranks, _PEERS_IN_LABEL.search(name)
+        if pair:
+            own, local = map(int, pair.groups())
+            if own >= len(ranks) or ranks[own] != events.process.rank:
+                return -1
+        return ranks[int(local)] if 0 <= local < len(ranks) else -1
 
-    stated = args[["src_rank", "dst_rank"]].fillna(-1)
-    columns = stated["src_rank"], stated["dst_rank"], _names(events, label), calls["group"]
-    return np.asarray(per_distinct(peer, calls["operation"], *columns))
+    peers = np.full(len(group), -1)
+    rows = np.flatnonzero((operation == "send") | (operation == "recv"))
+    if len(rows):
+        source, destination, local = (
+            args[["src_rank", "dst_rank", "root_or_peer"]].fillna(-1).to_numpy()[rows].T
+        )
+        stated = np.where(operation[rows] == "send", destination, source)
+        peers[rows] = per_distinct(peer, stated, local, label[rows], group[rows])
+    return peers
 
 
 def _issue_without_launch(calls: pd.DataFrame) -> Ints:

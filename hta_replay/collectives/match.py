@@ -6,19 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from hta_replay.arrays import Flags, Ints
-from hta_replay.collectives.align import Series, agree, align
+from hta_replay.collectives.align import CLOCK_SLACK_NS
 from hta_replay.collectives.calls import find_calls
-from hta_replay.collectives.clocks import Comparison, clock_offsets
+from hta_replay.collectives.channels import find_entries, line_up
+from hta_replay.collectives.clocks import clock_offsets
 from hta_replay.collectives.groups import Group
-from hta_replay.collectives.names import UNKNOWN
+from hta_replay.collectives.joining import Joined, join_calls
+from hta_replay.collectives.missing import find_missing
+from hta_replay.collectives.names import ONE_WAY
+from hta_replay.collectives.splits import find_legs, find_splits
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_run
 from hta_replay.trace.notices import count_of
-
-_POINT_TO_POINT = ["send", "recv"]
-# In these, one rank can be done before another has begun.
-_ONE_WAY = [*_POINT_TO_POINT, "broadcast", "reduce", "gather", "scatter"]
-_CLOCK_SLACK_NS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +26,13 @@ class Collectives:
     `calls` has the columns of `find_calls`, the call's `collective`, and `waits`: whether it was
     still running when the last rank arrived. `table` has a row for each collective: `operation`,
     `group`, `kind`, `size_bytes`, `arrival_ns` of its last rank, `transfer_ns` from then to the
-    first end, `members` found, and `unmatched` if a loaded rank's call is missing.
+    first end, `members` found, and `unmatched` if a loaded rank's call is missing. In both,
+    `size_source` is "kernel_args", "operator_shapes" or "".
+
+    `splits` has the `bytes` that a `collective` sends from a loaded `source` rank to another
+    `destination` rank, for all-to-all with recorded splits and for batches ("send_recv").
+    `awaited` has the other calls (`call`) that a `collective` waits for: a batch with several
+    peers, and each of those, ends on its own. `missing` has the kernels that a rank's trace lost.
     """
 
     processes: Sequence[ProcessEvents]
@@ -37,6 +41,9 @@ class Collectives:
     table: pd.DataFrame
     groups: list[Group]
     clock_offsets_ns: dict[int, int]  # by process
+    splits: pd.DataFrame
+    awaited: pd.DataFrame
+    missing: pd.DataFrame
 
 
 def match_collectives(trace: Trace) -> list[Collectives]:
@@ -48,8 +55,8 @@ def matching_notices(runs: Sequence[Collectives]) -> list[str]:
     unmatched = sum(int(run.table["unmatched"].sum()) for run in runs)
     notice = (
         f"{unmatched:,} of {count_of(sum(len(run.table) for run in runs), 'collective')} could not "
-        "be found on every loaded rank, as happens at the edges of a recording. "
-        "Waiting for a missing rank counts as transfer."
+        "be found on every loaded rank, as happens at the edges of a recording and where kernels "
+        "were dropped. Waiting for a missing rank can count as transfer."
     )
     return [notice] if unmatched else []
 
@@ -57,107 +64,71 @@ def matching_notices(runs: Sequence[Collectives]) -> list[str]:
 def _match_run(trace: Trace, processes: Sequence[ProcessEvents]) -> Collectives:
     ranks = [events.process.rank if events.process.rank_known else 0 for events in processes]
     world_size = max(processes[0].process.metadata.world_size or 0, max(ranks) + 1)
+    calls, legs, groups = _calls_of_all(trace, processes, world_size)
+    entries = find_entries(calls, legs, groups)
+
+    hosts = {events.index: events.process.metadata.host for events in processes}
+    offsets = clock_offsets(hosts, entries.by_process())
+    ahead = np.asarray(calls["process"].map(offsets), dtype=np.int64)
+    for column in "start_ns", "end_ns":
+        calls[column] -= ahead
+    entries = entries._replace(series=entries.series.earlier_by(ahead[entries.call]))
+
+    joined = join_calls(calls, entries, line_up(entries), groups, set(ranks))
+    calls["collective"] = joined.collective
+    awaited = _awaited(calls, joined)
+    missing = find_missing(processes, calls, entries, joined.lacking, groups, offsets)
+    table = _one_row_each(calls, awaited, missing).assign(unmatched=joined.lacking)
+    slack = np.where(calls["operation"].isin(ONE_WAY), 0, CLOCK_SLACK_NS)
+    calls["waits"] = calls["end_ns"] + slack >= table["arrival_ns"].to_numpy()[joined.collective]
+    splits = find_splits(calls, legs, groups)
+    calls = calls.drop(columns=["kernel", "in_splits"])
+    return Collectives(
+        processes, world_size, calls, table, groups, offsets, splits, awaited, missing
+    )
+
+
+def _calls_of_all(
+    trace: Trace, processes: Sequence[ProcessEvents], world_size: int
+) -> tuple[pd.DataFrame, pd.DataFrame, list[Group]]:
     numbers: dict[Group, int] = {}
     found = [find_calls(events, trace.events, world_size, numbers) for events in processes]
-    calls = pd.concat(found, ignore_index=True)
+    calls = pd.concat([own for own, _ in found], ignore_index=True)
+    batched = [parts for _, own in found for parts in own]
     groups = list(numbers)
-    hosts = {events.index: events.process.metadata.host for events in processes}
-
-    partner, comparisons = _line_up(calls, groups, hosts)
-    offsets = clock_offsets(hosts, comparisons)
-    for column in "start_ns", "end_ns":
-        calls[column] -= calls["process"].map(offsets).to_numpy(dtype=np.int64)
-    partner = np.where(_can_be_one(calls, partner), partner, np.arange(len(calls)))
-    calls["collective"] = np.unique(partner, return_inverse=True)[1]
-    arrival = calls.groupby("collective")["start_ns"].transform("max")
-    slack = np.where(calls["operation"].isin(_ONE_WAY), 0, _CLOCK_SLACK_NS)
-    calls["waits"] = calls["end_ns"] + slack >= arrival
-    table = _one_row_each(calls)
-    table["unmatched"] = table["members"] < _members_expected(calls, table, groups, set(ranks))
-    return Collectives(processes, world_size, calls, table, groups, offsets)
+    assumed = np.array([group.assumed for group in groups], dtype=bool)[calls["group"]]
+    if (assumed & calls["operation"].isin(["send", "recv"]) & (calls["peer"] < 0)).any():
+        # Some annotations count within a smaller group, so none names a rank of the whole job.
+        calls.loc[assumed, "peer"] = -1
+    return calls, find_legs(calls, pd.concat(batched) if batched else calls.iloc[:0]), groups
 
 
-def _line_up(
-    calls: pd.DataFrame, groups: list[Group], hosts: dict[int, str]
-) -> tuple[Ints, list[Comparison]]:
-    """For each call, the first one found of its collective. And how the ranks' clocks compare."""
-    partner = np.arange(len(calls))
-    comparisons = []
-    process, whole = calls["process"].to_numpy(), _as_series(calls)
-    for channel in _channels(calls, groups):
-        by_rank = [channel[process[channel] == p] for p in np.unique(process[channel])]
-        reference, *others = sorted(by_rank, key=len, reverse=True)
-        expected = Series(*(column[reference] for column in whole))
-        first = int(process[reference[0]])
-        beyond = []
-        for rows in others:
-            own = int(process[rows[0]])
-            series = Series(*(column[rows] for column in whole))
-            alignment = align(series, expected, same_clock=hosts[own] == hosts[first] != "")
-            comparisons.append(Comparison(own, first, alignment))
-            beyond.append((rows, np.arange(len(rows)) + alignment.shift))
-        # Calls that the reference did not record still match each other.
-        members = np.concatenate([reference, *(rows for rows, _ in beyond)])
-        places = np.concatenate([np.arange(len(reference)), *(place for _, place in beyond)])
-        _, first_at_place, place = np.unique(places, return_index=True, return_inverse=True)
-        partner[members] = members[first_at_place][place]
-    everyone = np.arange(len(calls))
-    return np.where(agree(whole, everyone, whole, partner), partner, everyone), comparisons
-
-
-def _as_series(calls: pd.DataFrame) -> Series:
-    operation = calls["operation"].replace("recv", "send")
-    # A kernel's name alone is vague: SendRecv also carries all-to-all, and barriers all-reduce.
-    vague = operation.isin([UNKNOWN, "send_recv"]) | ~calls["launched"]
-    sizes = calls["size_bytes"].mask(operation.isin(["all_to_all", "gather", "scatter"]))
-    return Series(
-        calls["end_ns"].to_numpy(), pd.factorize(operation.mask(vague))[0], sizes.to_numpy()
+def _awaited(calls: pd.DataFrame, joined: Joined) -> pd.DataFrame:
+    """A small send is done before its receive begins, and has not waited for it."""
+    in_time = (
+        calls["start_ns"].to_numpy()[joined.awaited] <= calls["end_ns"].to_numpy()[joined.waiter]
     )
+    collective = joined.collective[joined.waiter]
+    return pd.DataFrame({"collective": collective[in_time], "call": joined.awaited[in_time]})
 
 
-def _channels(calls: pd.DataFrame, groups: list[Group]) -> list[Ints]:
-    """Sets of calls that every rank in them makes in the same order."""
-    sends, receives = (calls["operation"] == operation for operation in _POINT_TO_POINT)
-    keys = pd.DataFrame(
-        {
-            "group": calls["group"],
-            "source": np.select([sends, receives], [calls["rank"], calls["peer"]], -1),
-            "destination": np.select([sends, receives], [calls["peer"], calls["rank"]], -1),
-            # Batched sends and receives are not made by all ranks, and must not upset the rest.
-            "batched": (calls["operation"] == "send_recv") & calls["launched"],
-        }
+def _one_row_each(
+    calls: pd.DataFrame, awaited: pd.DataFrame, missing: pd.DataFrame
+) -> pd.DataFrame:
+    collective, start, end = (calls[c].to_numpy() for c in ("collective", "start_ns", "end_ns"))
+    # The call that says most stands for all: launched, the largest, and a send before a receive.
+    size = calls["size_bytes"].fillna(-1)
+    order = np.lexsort((calls["operation"] == "recv", -size, ~calls["launched"], collective))
+    _, head, members = np.unique(collective[order], return_index=True, return_counts=True)
+    table = calls[["operation", "group", "kind", "size_bytes", "size_source"]].iloc[order[head]]
+    arrival = start[order[head]]
+    np.maximum.at(arrival, collective, start)
+    np.maximum.at(arrival, awaited["collective"], start[awaited["call"]])
+    np.maximum.at(arrival, missing["collective"], missing["start_ns"].to_numpy())
+    first_end = np.full(len(table), 2**63 - 1)
+    np.minimum.at(first_end, collective, np.where(end >= arrival[collective], end, 2**63 - 1))
+    return table.set_axis(pd.RangeIndex(len(table), name="collective")).assign(
+        arrival_ns=arrival,
+        members=members + np.bincount(awaited["collective"], minlength=len(table)),
+        transfer_ns=first_end - arrival,
     )
-    by_key = keys.groupby(list(keys.columns)).indices
-    shared = np.array([group.size != 1 for group in groups], dtype=bool)[calls["group"]]
-    return [np.asarray(rows) for rows in by_key.values() if shared[rows[0]]]
-
-
-def _can_be_one(calls: pd.DataFrame, partner: Ints) -> Flags:
-    """Calls of one collective run at the same time, unless data flows one way only."""
-    start, end = calls["start_ns"].to_numpy(), calls["end_ns"].to_numpy()
-    apart = np.maximum(start - end[partner], start[partner] - end) > _CLOCK_SLACK_NS
-    return np.asarray(~apart | calls["operation"].isin(_ONE_WAY).to_numpy())
-
-
-def _one_row_each(calls: pd.DataFrame) -> pd.DataFrame:
-    best_known_first = calls.sort_values("launched", ascending=False, kind="stable")
-    table = best_known_first.groupby("collective").agg(
-        operation=("operation", "first"),
-        group=("group", "first"),
-        kind=("kind", "first"),
-        size_bytes=("size_bytes", "max"),
-        arrival_ns=("start_ns", "max"),
-        members=("row", "size"),
-    )
-    after_arrival = calls["end_ns"] >= table["arrival_ns"].to_numpy()[calls["collective"]]
-    first_end = calls[after_arrival].groupby("collective")["end_ns"].min()
-    return table.assign(transfer_ns=first_end - table["arrival_ns"])
-
-
-def _members_expected(
-    calls: pd.DataFrame, table: pd.DataFrame, groups: list[Group], loaded: set[int]
-) -> Ints:
-    in_group = np.array([sum(rank in g.ranks for rank in loaded) for g in groups], dtype=np.int64)
-    peer = calls.groupby("collective")["peer"].first()
-    pair = 1 + (peer.isin(loaded) | ((peer < 0) & (len(loaded) > 1)))
-    return np.where(table["operation"].isin(_POINT_TO_POINT), pair, in_group[table["group"]])

@@ -25,6 +25,10 @@ _OPERATIONS = {
     "recv": "recv",
 }
 UNKNOWN = "unknown"
+OPERATIONS = [*_OPERATIONS.values(), UNKNOWN]
+POINT_TO_POINT = ["send", "recv"]
+# In these, one rank can be done before another has begun.
+ONE_WAY = [*POINT_TO_POINT, "broadcast", "reduce", "gather", "scatter"]
 
 # Scalar type names as in a kernel's `dtype`, then C++ names as in `Input type`.
 _ELEMENT_BYTES = {
@@ -34,13 +38,19 @@ _ELEMENT_BYTES = {
     r"double|long|uint64|complexfloat|complex<float>|long int|long long|__int64": 8,
     r"complexdouble|complex<double>": 16,
 }
-_MAX_BYTES = 2**50
+MAX_BYTES = 2**50
 
 
 def per_distinct(function: Callable[..., Any], *columns: Any) -> Any:
     """`function` of each row's values, called once for each distinct combination."""
-    codes, distinct = pd.MultiIndex.from_arrays(columns).factorize()
-    return np.array([function(*values) for values in distinct])[codes]
+    arrays = [np.asarray(column) for column in columns]
+    codes = np.zeros(len(arrays[0]), dtype=np.int64)
+    for values in arrays:
+        own, distinct = pd.factorize(values, use_na_sentinel=False)
+        codes = pd.factorize(codes * len(distinct) + own)[0]
+    first = np.unique(codes, return_index=True)[1]
+    rows = zip(*(values[first].tolist() for values in arrays), strict=True)
+    return np.array([function(*row) for row in rows])[codes]
 
 
 def operation_named(name: str) -> str:
@@ -57,14 +67,18 @@ def element_bytes(type_name: str) -> float:
     return next(sizes, math.nan)
 
 
-def first_input_bytes(dims_json: str, types_json: str) -> float:
-    """The size of an operator's first input. NaN unless that is a tensor."""
+def input_bytes(dims_json: str, types_json: str, every: bool = False) -> float:
+    """The size of an operator's first input, or of `every` one. NaN unless they are tensors."""
     try:
-        dims = msgspec.convert(msgspec.json.decode(dims_json)[0], list[int])
-        size = math.prod(dims) * element_bytes(str(msgspec.json.decode(types_json)[0]))
+        inputs = msgspec.json.decode(dims_json)[: None if every else 1]
+        types = msgspec.json.decode(types_json)
+        sizes = [
+            math.prod(dims) * element_bytes(str(types[place]))
+            for place, dims in enumerate(msgspec.convert(inputs, list[list[int]]))
+        ]
     except (msgspec.DecodeError, LookupError, TypeError, OverflowError):
         return math.nan
-    return size if 0 <= size < _MAX_BYTES else math.nan
+    return sum(sizes) if sizes and min(sizes) >= 0 and sum(sizes) < MAX_BYTES else math.nan
 
 
 def bus_factor(operation: str, ranks: int) -> float:
@@ -75,4 +89,4 @@ def bus_factor(operation: str, ranks: int) -> float:
         return 2 * (ranks - 1) / ranks
     if operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
         return (ranks - 1) / ranks
-    return 1.0 if operation in ("broadcast", "reduce", "send", "recv") else math.nan
+    return 1.0 if operation in ("broadcast", "reduce", "send", "recv", "send_recv") else math.nan

@@ -1,20 +1,28 @@
 """Join the processes of one run at their collectives, into a `Graph`."""
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.arrays import Ints
 from hta_replay.collectives.match import Collectives
+from hta_replay.collectives.names import OPERATIONS
 from hta_replay.graph.cycles import edges_to_drop
-from hta_replay.graph.delays import assign_delays
+from hta_replay.graph.delays import assign_delays, while_idle
+from hta_replay.graph.lanes import Calls
 from hta_replay.graph.model import EdgeKind, Graph
 from hta_replay.graph.process import ProcessGraph, build_process
+
+_NEEDED_SOON = ("all_gather", "all_to_all", "broadcast", "recv", "send_recv")
+_ACTIVATION_ROLES = ("tp", "ep", "pp")
 
 
 def build_graph(run: Collectives) -> Graph:
     parts, call_start_task, call_end_task = _build_processes(run)
     offsets = [run.clock_offsets_ns[events.index] for events in run.processes]
     sizes = [len(part.start_ns) for part in parts]
-    collective, waits = run.calls["collective"].to_numpy(), run.calls["waits"].to_numpy()
+    collective = np.append(run.calls["collective"], run.missing["collective"])
+    waits = np.append(run.calls["waits"], np.ones(len(run.missing), dtype=bool))
+    awaited, waiter = (run.awaited[column].to_numpy() for column in ("call", "collective"))
     arrival_ns = run.table["arrival_ns"].to_numpy()
     done_ns = arrival_ns + run.table["transfer_ns"].to_numpy()
     arrival_task = sum(sizes) + np.arange(len(run.table))
@@ -31,6 +39,7 @@ def build_graph(run: Collectives) -> Graph:
         *(part.edges for part in parts),
         _edges(call_start_task, call_end_task, EdgeKind.WITHIN_COLLECTIVE),
         _edges(call_start_task, arrival_task[collective], EdgeKind.RENDEZVOUS),
+        _edges(call_start_task[awaited], arrival_task[waiter], EdgeKind.RENDEZVOUS),
         _edges(arrival_task, transfer_task, EdgeKind.WITHIN_COLLECTIVE),
         _edges(transfer_task[collective[waits]], waiting_end, EdgeKind.WITHIN_COLLECTIVE),
     ]
@@ -39,6 +48,7 @@ def build_graph(run: Collectives) -> Graph:
     before, after, kind = before[~dropped], after[~dropped], kind[~dropped]
     process = np.searchsorted(np.cumsum(sizes), after, side="right")
     delay, unexplained = assign_delays(after, kind, start[after] - end[before], process)
+    spans = np.stack((end[before[unexplained]], start[after[unexplained]]))
     origin = int(start.min()) if len(start) else 0
     return Graph(
         origin_ns=origin,
@@ -52,29 +62,50 @@ def build_graph(run: Collectives) -> Graph:
         processes=[part.tasks for part in parts],
         arrival_task=arrival_task,
         transfer_task=transfer_task,
-        call_start_task=call_start_task,
-        call_end_task=call_end_task,
+        call_start_task=call_start_task[: len(run.calls)],
+        call_end_task=call_end_task[: len(run.calls)],
         dropped_edges=int(dropped.sum()),
-        unexplained_ns=unexplained,
+        unexplained_ns=_unexplained(parts, offsets, process[unexplained], spans),
+        unknown_waits=sum(part.unknown_waits for part in parts),
     )
 
 
 def _build_processes(run: Collectives) -> tuple[list[ProcessGraph], Ints, Ints]:
-    """Each process's part, and the first and the last task of each collective call."""
-    call_process, call_row = run.calls["process"].to_numpy(), run.calls["row"].to_numpy()
-    call_start_task, call_end_task = np.zeros((2, len(call_row)), dtype=np.int64)
+    """Each process's part, and the first and the last task of each call, then of each lost one."""
+    calls, lost, table = run.calls, run.missing, run.table
+    process = np.append(calls["process"], lost["process"])
+    row = np.append(calls["row"], lost["like_row"])
+    named = np.append(calls["operation"], table["operation"].to_numpy()[lost["collective"]])
+    group = np.append(calls["group"], table["group"].to_numpy()[lost["collective"]])
+    operation = pd.Index(OPERATIONS).get_indexer(pd.Index(named))
+    of_activations = np.array([each.role in _ACTIVATION_ROLES for each in run.groups], dtype=bool)
+    soon = (
+        np.array([name in _NEEDED_SOON for name in OPERATIONS])[operation] | of_activations[group]
+    )
+    launch, start, end = (lost[column].to_numpy() for column in ("launch", "start_ns", "end_ns"))
+
+    tasks = np.zeros((2, len(row)), dtype=np.int64)
     parts: list[ProcessGraph] = []
     first_task = 0
     for events in run.processes:
-        own = slice(*np.searchsorted(call_process, [events.index, events.index + 1]))
-        part = build_process(events, call_row[own], first_task)
-        by_row = np.argsort(part.tasks.item_row)
-        item = by_row[np.searchsorted(part.tasks.item_row, call_row[own], sorter=by_row)]
-        call_start_task[own] = part.tasks.item_first_task[item]
-        call_end_task[own] = part.tasks.item_last_task[item]
-        parts.append(part)
-        first_task += len(part.start_ns)
-    return parts, call_start_task, call_end_task
+        own, ahead = process == events.index, run.clock_offsets_ns[events.index]
+        gone = own[len(calls) :]
+        times = start[gone] + ahead, end[gone] + ahead
+        own_calls = Calls(row[own], operation[own], soon[own], launch[gone], *times)
+        parts.append(build_process(events, own_calls, first_task))
+        tasks[:, own] = parts[-1].call_tasks
+        first_task += len(parts[-1].start_ns)
+    return parts, tasks[0], tasks[1]
+
+
+def _unexplained(parts: list[ProcessGraph], offsets: list[int], process: Ints, spans: Ints) -> Ints:
+    """`spans` has the start and the end of each delay without a cause, on the common clock."""
+    return np.concatenate(
+        [
+            while_idle(spans[:, process == number] + ahead, part.busy_ns)
+            for number, (part, ahead) in enumerate(zip(parts, offsets, strict=True))
+        ]
+    )
 
 
 def _edges(before: Ints, after: Ints, kind: EdgeKind) -> Ints:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from hta_replay.arrays import Flags, Ints
 from hta_replay.graph.model import EdgeKind
+from hta_replay.trace.intervals import merge
 
 
 class _Usual(NamedTuple):
@@ -37,8 +38,8 @@ _UNEXPLAINED_NS = 100_000
 _LONG_BY_NATURE = [EdgeKind.SUBMIT, EdgeKind.HAND_OVER]
 
 
-def assign_delays(after: Ints, kind: Ints, gap_ns: Ints, process: Ints) -> tuple[Ints, Ints]:
-    """Each edge's delay, and the binding delays that are too long to be overhead."""
+def assign_delays(after: Ints, kind: Ints, gap_ns: Ints, process: Ints) -> tuple[Ints, Flags]:
+    """Each edge's delay, and whether it binds and is too long to be overhead."""
     limits = np.array([_USUAL.get(each, _Usual(0, 0, 0)) for each in EdgeKind])[kind]
     default, least, most = limits.T
     binding_gaps = pd.Series(np.where(_binding(after, gap_ns), gap_ns, np.nan))
@@ -46,7 +47,23 @@ def assign_delays(after: Ints, kind: Ints, gap_ns: Ints, process: Ints) -> tuple
     usual = np.clip(np.where(np.isnan(median), default, median), least, most).astype(np.int64)
     binding = _binding(after, gap_ns - usual)
     unexplained = binding & (gap_ns > most + _UNEXPLAINED_NS) & ~np.isin(kind, _LONG_BY_NATURE)
-    return np.where(binding, gap_ns, np.minimum(usual, gap_ns)), gap_ns[unexplained]
+    return np.where(binding, gap_ns, np.minimum(usual, gap_ns)), unexplained
+
+
+def while_idle(spans_ns: Ints, busy: tuple[Ints, Ints]) -> Ints:
+    """How long these delays leave a device idle between its first and its last work."""
+    start, end = merge(spans_ns[0], spans_ns[1])
+    busy_start, busy_end = busy
+    if not len(busy_start):
+        return end - start
+    idle_ns = np.append(0, np.cumsum(busy_start[1:] - busy_end[:-1]))  # before each spell of work
+
+    def idle_until(times: Ints) -> Ints:
+        spell = np.minimum(np.searchsorted(busy_end, times), len(busy_end) - 1)
+        return np.maximum(idle_ns[spell] - np.maximum(busy_start[spell] - times, 0), 0)
+
+    idle = idle_until(end) - idle_until(start)
+    return np.asarray(idle[idle > _UNEXPLAINED_NS])
 
 
 def _binding(after: Ints, slack_ns: Ints) -> Flags:

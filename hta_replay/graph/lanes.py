@@ -27,26 +27,53 @@ class Lanes(NamedTuple):
     issued: Ints  # when the host asked for it, or the latest it can have; never falls in a lane
     communicates: Flags
     on_device: Flags
+    call: Ints  # its place in `Calls`, or -1
+    operation: Ints  # its place in `OPERATIONS`, or -1
+    needed_soon: Flags  # a collective that brings weights or activations, not gradients
 
 
-def find_lanes(events: ProcessEvents) -> Lanes:
+class Calls(NamedTuple):
+    """One process's collective calls. Those whose kernel was lost come last, with their times."""
+
+    row: Ints  # for a lost one, the row of a kernel like it
+    operation: Ints
+    needed_soon: Flags
+    lost_launch: Ints
+    lost_start: Ints
+    lost_end: Ints
+
+
+def find_lanes(events: ProcessEvents, calls: Calls) -> Lanes:
     work, gloo = device_work(events), events.of_kind(Kind.HOST_COMMUNICATION)
-    work = work[np.lexsort((events.stream[work], events.pid[work]))]
-    new_stream = (np.diff(events.stream[work]) != 0) | (np.diff(events.pid[work]) != 0)
-    stream_lane = np.append(0, np.cumsum(new_stream))[: len(work)]
-    row = np.append(work, gloo)
-    lane = np.append(stream_lane, np.full(len(gloo), stream_lane.max(initial=-1) + 1))
-    launch = np.append(call_with(events, events.correlation[work]), np.full(len(gloo), -1))
-    asked = events.start[np.where(launch >= 0, launch, row)]
+    found = len(calls.row) - len(calls.lost_start)
+    row = np.concatenate((work, gloo, calls.row[found:]))
+    recorded = row[: len(work) + len(gloo)]
+    start = np.append(events.start[recorded], calls.lost_start)
+    end = np.append(events.end(recorded), calls.lost_end)
+    launch = np.r_[
+        call_with(events, events.correlation[work]), np.full(len(gloo), -1), calls.lost_launch
+    ]
+    call = np.full(len(events.start), -1, dtype=np.int32)
+    call[calls.row[:found]] = np.arange(found)
+    call = np.append(call[recorded], np.arange(found, len(calls.row)))
+
+    on_device = events.kind[row] != Kind.HOST_COMMUNICATION
+    place = np.stack((events.stream[row] * on_device, events.pid[row] * on_device, ~on_device))
+    order = np.lexsort((start, *place))
+    lane = np.append(0, np.cumsum(np.diff(place[:, order], axis=1).any(axis=0)))[: len(row)]
+    row, start, launch, call = row[order], start[order], launch[order], call[order]
     return Lanes(
         row,
         lane,
-        start=events.start[row],
-        end=events.end(row),
-        launch=launch,
-        issued=_least_from_here_on(asked, lane),
+        start,
+        end[order],
+        launch,
+        issued=_least_from_here_on(np.where(launch >= 0, events.start[launch], start), lane),
         communicates=events.kind[row] == Kind.COMMUNICATION,
-        on_device=np.arange(len(row)) < len(work),
+        on_device=on_device[order],
+        call=call,
+        operation=pick(calls.operation, call),
+        needed_soon=np.append(calls.needed_soon, False)[call],
     )
 
 

@@ -88,4 +88,7 @@ class Graph:
     call_start_task: Ints
     call_end_task: Ints
     dropped_edges: int
-    unexplained_ns: Ints  # the long delays for which no cause was found
+    unexplained_ns: Ints  # long delays with no known cause, as far as they leave the device idle
+    # Collectives on side streams of which nothing shows who needs them. The usual user is assumed,
+    # so a slower network may cost more than predicted.
+    unknown_waits: int = 0

@@ -8,7 +8,7 @@ import numpy as np
 from hta_replay.arrays import Ints
 from hta_replay.graph.gloo import gloo_dependencies
 from hta_replay.graph.host_waits import blocking_copies, host_waits
-from hta_replay.graph.lanes import Lanes, find_lanes, launches, stream_order
+from hta_replay.graph.lanes import Calls, Lanes, find_lanes, launches, stream_order
 from hta_replay.graph.model import ALWAYS_NS, ITEM, Dependencies, EdgeKind, Places, ProcessTasks
 from hta_replay.graph.stream_waits import stream_waits
 from hta_replay.graph.threads import (
@@ -19,6 +19,7 @@ from hta_replay.graph.threads import (
     on,
     paced_by_main,
 )
+from hta_replay.trace.intervals import merge
 from hta_replay.trace.links import last_in_group
 from hta_replay.trace.model import ProcessEvents
 
@@ -28,17 +29,20 @@ class ProcessGraph(NamedTuple):
     start_ns: Ints
     end_ns: Ints
     edges: Ints  # rows: before, after, kind
+    call_tasks: Ints  # rows: the first and the last task of each of the `Calls`
+    busy_ns: tuple[Ints, Ints]  # when the device works
+    unknown_waits: int
 
 
-def build_process(events: ProcessEvents, collective_rows: Ints, first_task: int) -> ProcessGraph:
+def build_process(events: ProcessEvents, calls: Calls, first_task: int) -> ProcessGraph:
     """Tasks are numbered from `first_task`: the threads' cuts, the items, the collectives' ends."""
-    lanes = find_lanes(events)
+    lanes = find_lanes(events, calls)
     threads = find_threads(events, lanes)
-    dependencies = _dependencies(events, lanes, threads)
+    dependencies, unknown_waits = _dependencies(events, lanes, threads)
     cut_thread, cut_ns = _cuts(events, threads, dependencies)
     cut_task = first_task + np.arange(len(cut_ns))
     item_first = first_task + len(cut_ns) + np.arange(len(lanes.row))
-    collective = np.isin(lanes.row, collective_rows)
+    collective = lanes.call >= 0
     item_last = item_first.copy()
     item_last[collective] = first_task + len(cut_ns) + len(lanes.row) + np.arange(collective.sum())
 
@@ -57,30 +61,36 @@ def build_process(events: ProcessEvents, collective_rows: Ints, first_task: int)
     in_thread = np.where(waits, EdgeKind.WAIT_CALL, EdgeKind.THREAD)
     thread_edges = np.stack((cut_task - 1, cut_task, in_thread))[:, follows]
     cut_start = np.where(follows & ~waits, np.roll(cut_ns, 1), cut_ns)
+    by_item = np.stack((lanes.row, lanes.lane, item_first, item_last))
+    recorded = lanes.call < len(calls.row) - len(calls.lost_start)
     return ProcessGraph(
-        ProcessTasks(
-            cut_thread, cut_ns, cut_task, threads.main, lanes.row, lanes.lane, item_first, item_last
-        ),
+        ProcessTasks(cut_thread, cut_ns, cut_task, threads.main, *by_item[:, recorded]),
         np.concatenate((cut_start, lanes.start, lanes.start[collective])),
         np.concatenate(
             (cut_ns, np.where(collective, lanes.start, lanes.end), lanes.end[collective])
         ),
         np.concatenate((np.stack((before, after, kind)), thread_edges), axis=1),
+        by_item[2:, collective][:, np.argsort(lanes.call[collective])],
+        merge(lanes.start[lanes.on_device], lanes.end[lanes.on_device]),
+        unknown_waits,
     )
 
 
-def _dependencies(events: ProcessEvents, lanes: Lanes, threads: Threads) -> list[Dependencies]:
+def _dependencies(
+    events: ProcessEvents, lanes: Lanes, threads: Threads
+) -> tuple[list[Dependencies], int]:
     blocking = blocking_copies(events, lanes)
     order = stream_order(lanes)
+    between_streams, unknown_waits = stream_waits(events, lanes, order)
     found = [
         order,
         *launches(events, lanes, blocking),
-        *stream_waits(events, lanes, order),
+        *between_streams,
         host_waits(events, lanes, blocking),
         *gloo_dependencies(events, lanes, threads.main),
         *autograd_hand_overs(events, threads),
     ]
-    return found + paced_by_main(events, threads, found)
+    return found + paced_by_main(events, threads, found), unknown_waits
 
 
 def _cuts(events: ProcessEvents, threads: Threads, dependencies: Sequence[Dependencies]) -> Places:

@@ -6,14 +6,19 @@ import numpy as np
 
 from hta_replay.arrays import Ints
 from hta_replay.graph.lanes import Lanes, lane_of_stream
+from hta_replay.graph.pairs import Pairs, joined
 from hta_replay.trace.kinds import Kind
-from hta_replay.trace.links import call_with, last_in_group
+from hta_replay.trace.links import call_with, first_in_group, last_in_group, pick
 from hta_replay.trace.model import ProcessEvents
+
+_MOST_WAITS_PASSED_ON = 4
 
 
 class Markers(NamedTuple):
     call: Ints  # the row of the API call that waits, or that makes a stream wait
     own_lane: Ints  # the lane of the stream that the marker is on, or -1
+    record: Ints  # the row of the call that recorded the event, or -1
+    record_lane: Ints
     awaited: Ints  # the last item before the recorded event, or -1
 
 
@@ -27,4 +32,22 @@ def read_markers(events: ProcessEvents, lanes: Lanes, name: str) -> Markers:
     lane = lane_of_stream(events, lanes, events.pid[rows], stream)
     awaited = last_in_group(lanes.lane, lanes.issued, lane, events.start[record])
     own_lane = lane_of_stream(events, lanes, events.pid[rows], events.stream[rows])
-    return Markers(call, own_lane, np.where(record >= 0, awaited, -1))
+    return Markers(call, own_lane, record, lane, np.where(record >= 0, awaited, -1))
+
+
+def recorded_waits(events: ProcessEvents, lanes: Lanes) -> tuple[Pairs, Ints]:
+    """The waits between streams, and the rows of the wait calls that they account for."""
+    marks = read_markers(events, lanes, "Stream Wait Event")
+    at = events.start[marks.call]
+    waiter = first_in_group(lanes.lane, lanes.issued, marks.own_lane, at)
+    pairs = [(marks.awaited, waiter)]
+    # An event also stands for what its stream was told to wait for since its last work.
+    since = np.where(marks.awaited >= 0, lanes.issued[marks.awaited], 0)
+    until = np.where(marks.record >= 0, events.start[marks.record], 0)
+    for _ in range(_MOST_WAITS_PASSED_ON if len(at) else 0):
+        earlier = last_in_group(marks.own_lane, at, marks.record_lane, until - 1)
+        until = np.where(marks.record_lane >= 0, pick(at, earlier), -1)
+        pairs.append((np.where(until > since, pick(marks.awaited, earlier), -1), waiter))
+    before, after = joined(pairs)
+    keep = (before >= 0) & (after >= 0) & (lanes.lane[before] != lanes.lane[after])
+    return (before[keep], after[keep]), marks.call[(marks.record >= 0) & (marks.record_lane >= 0)]

@@ -5,7 +5,7 @@ import pytest
 import hta_replay as hr
 from hta_replay.collectives.groups import named_group
 from hta_replay.collectives.match import match_collectives
-from hta_replay.collectives.names import first_input_bytes, operation_named
+from hta_replay.collectives.names import input_bytes, operation_named
 from hta_replay.trace.metadata import read_metadata
 from sample_traces.generator import DdpJob, Recording
 from tests.builders import kernel, load_ranks
@@ -75,10 +75,10 @@ def test_operations_by_name(name, operation):
 
 
 def test_sizes_from_shapes():
-    assert first_input_bytes("[[4,8],[]]", '["c10::BFloat16","Scalar"]') == 64
-    assert first_input_bytes("[[]]", '["long int"]') == 8
+    assert input_bytes("[[4,8],[]]", '["c10::BFloat16","Scalar"]') == 64
+    assert input_bytes("[[]]", '["long int"]') == 8
     for dims, types in ("[[[4]]]", '["TensorList"]'), ("", ""), ("[[4]]", '["new"]'), ("{}", "3"):
-        assert math.isnan(first_input_bytes(dims, types))
+        assert math.isnan(input_bytes(dims, types))
 
 
 def test_a_group_is_rebuilt_from_a_list_that_was_cut():

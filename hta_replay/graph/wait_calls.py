@@ -1,0 +1,166 @@
+"""Which result each `StreamWaitEvent` call was for. The call names neither stream nor event."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.arrays import Flags, Ints
+from hta_replay.collectives.records import LABEL
+from hta_replay.graph.lanes import Lanes
+from hta_replay.graph.pairs import STAMP_ERROR_NS, Pairs, Program, alike, holds, joined
+from hta_replay.trace.kinds import Kind
+from hta_replay.trace.links import enclosing, pick, step_marks
+from hta_replay.trace.model import ProcessEvents
+
+_COLLECTIVE_SCOPES = (re.compile(r"c10d::"), LABEL)
+_MOST_WAITS_AHEAD = 8
+_MOST_SETS = 64
+_NEVER_NS = 2**62
+
+
+class Waits(NamedTuple):
+    """The calls with which the job waits for results, in order of time."""
+
+    at_ns: Ints
+    user: Ints  # the first item that is held back
+    for_collective: Flags  # inside a `wait` record
+
+    def take(self, which: Flags | Ints) -> "Waits":
+        return Waits._make(column[which] for column in self)
+
+
+def for_awaited_results(
+    events: ProcessEvents, lanes: Lanes, program: Program, calls: Ints, results: Ints, late: Pairs
+) -> tuple[Pairs, Ints]:
+    """Give each call to one of the `results`. Returns the waits, and the results that got a call.
+
+    A start that a result was seen to hold up settles its call. Of the rest, the results that are
+    awaited soonest choose first, so that a blocking collective keeps the call that follows it.
+    """
+    records_at = events.start[_of_the_job(events, _calls_named(events, "EventRecord"))]
+    waits = _for_results(events, lanes, program, _of_the_job(events, calls), records_at)
+    if not len(waits.at_ns):
+        return joined([]), results[:0]
+    ready = _awaitable_from_ns(events, lanes, results, records_at, waits.at_ns)
+    steps_at = events.start[step_marks(events)]
+    free, settled = _settle(lanes, program, waits, results, late)
+
+    def soonest_first(items: Ints) -> tuple[float, int]:
+        wait = _first_in_time(lanes, items, ready[items], waits)
+        launches = program.every.count_before(np.append(waits.at_ns, _NEVER_NS)[wait])
+        distance = np.median(launches - program.every.count_before(lanes.issued[items]))
+        return float(distance), -len(items)
+
+    sets = sorted(alike(lanes, np.setdiff1d(results, settled)), key=len)[-_MOST_SETS:]
+    pairs: list[Pairs] = []
+    served = [settled]
+    for items in sorted(sets, key=soonest_first):
+        usable = np.flatnonzero(free & (lanes.communicates[items[0]] | ~waits.for_collective))
+        own = _seen_from(lanes, program, waits, lanes.lane[items[0]]).take(usable)
+        wait, in_step = _take_in_turn(lanes, items, ready[items], own, steps_at)
+        user, at = pick(own.user, wait), np.append(own.at_ns, _NEVER_NS)[wait]
+        # A collective launched first waits too, as it takes its input from the stream held back.
+        following = program.every.first_from(at)
+        pairs += (items, user), (items, np.where(lanes.communicates[following], following, -1))
+        in_step &= holds(lanes, items, user)
+        free[usable[wait[in_step]]] = False
+        served.append(items[in_step])
+    return joined(pairs), np.concatenate(served)
+
+
+def _calls_named(events: ProcessEvents, part: str) -> Ints:
+    return events.named(lambda name: part in name, Kind.API_CALL)
+
+
+def _of_the_job(events: ProcessEvents, calls: Ints) -> Ints:
+    """Leave out the calls with which a collective orders its own kernel."""
+    for scope in _COLLECTIVE_SCOPES if len(calls) else ():
+        scopes = events.named(scope.match, Kind.OPERATOR, Kind.ANNOTATION)
+        calls = calls[enclosing(events, scopes, calls) < 0]
+    return calls
+
+
+def _for_results(
+    events: ProcessEvents, lanes: Lanes, program: Program, calls: Ints, records_at: Ints
+) -> Waits:
+    """Leave out the calls that hand work to a side stream: a record, a wait, then its launch."""
+    at = events.start[calls]
+    wait_records = events.named(lambda name: name == "record_param_comms", Kind.OPERATOR)
+    for_collective = enclosing(events, wait_records, calls) >= 0
+    launched = program.every.count_before(at)
+    following = pick(program.every.item, launched)
+    last = (np.diff(launched, append=-1) != 0) & (following >= 0) & program.on_side[following]
+    if len(records_at):
+        since = np.maximum(pick(program.every.at_ns, launched - 1), np.append(-1, at)[:-1])
+        hands_over = np.searchsorted(records_at, at) > np.searchsorted(records_at, since)
+    else:
+        hands_over = ~lanes.communicates[following]
+    hands_over &= last & ~for_collective
+    user = program.users.first_from(at)
+    handed = np.isin(user, following[hands_over])
+    user = np.where(handed, program.main.first_from(at), user)
+    return Waits(at, user, for_collective).take(~hands_over & (user >= 0))
+
+
+def _awaitable_from_ns(
+    events: ProcessEvents, lanes: Lanes, results: Ints, records_at: Ints, waits_at: Ints
+) -> Ints:
+    """By item. Other work than collectives needs a record first, and the host may wait instead."""
+    ready = lanes.issued.copy()
+    work = results[~lanes.communicates[results]]
+    if not len(work):
+        return ready
+
+    def next_of(times: Ints) -> Ints:
+        return np.append(times, _NEVER_NS)[np.searchsorted(times, lanes.issued[work])]
+
+    synchronized = next_of(events.start[_calls_named(events, "StreamSynchronize")])
+    ready[work] = next_of(records_at) if len(records_at) else ready[work]
+    ready[work[synchronized < next_of(waits_at)]] = _NEVER_NS
+    return ready
+
+
+def _settle(
+    lanes: Lanes, program: Program, waits: Waits, results: Ints, late: Pairs
+) -> tuple[Flags, Ints]:
+    """The calls that are still free, and the results that were seen to hold up a call's work."""
+    cause, waiter = (items[np.isin(late[0], results)] for items in late)
+    wait = np.searchsorted(waits.at_ns, lanes.issued[waiter]) - 1
+    at = waits.at_ns[wait]
+    first = (waits.user[wait] == waiter) | (program.every.first_from(at) == waiter)
+    fits = (wait >= 0) & (at > lanes.issued[cause]) & first
+    return ~np.isin(np.arange(len(waits.at_ns)), wait[fits]), cause[fits]
+
+
+def _seen_from(lanes: Lanes, program: Program, waits: Waits, lane: int) -> Waits:
+    """A stream never waits for itself."""
+    own = lanes.lane[waits.user] == lane
+    return waits._replace(user=np.where(own, program.main.first_from(waits.at_ns), waits.user))
+
+
+def _first_in_time(lanes: Lanes, items: Ints, ready_ns: Ints, waits: Waits) -> Ints:
+    """The first call after each item whose work started after its end, or one past the last."""
+    start = np.append(np.where(waits.user >= 0, lanes.start[waits.user], _NEVER_NS), _NEVER_NS)
+    end = lanes.end[items] - STAMP_ERROR_NS
+    wait = np.maximum(
+        np.searchsorted(waits.at_ns, ready_ns, side="right"),
+        np.searchsorted(np.maximum.accumulate(start), end),
+    )
+    for _ in range(_MOST_WAITS_AHEAD):  # a side stream can be ahead of the main one
+        wait += start[wait] < end
+    return wait
+
+
+def _take_in_turn(
+    lanes: Lanes, items: Ints, ready_ns: Ints, waits: Waits, steps_at: Ints
+) -> tuple[Ints, Flags]:
+    """Each item's call (or one past the last), and whether that is in its own step."""
+    first = _first_in_time(lanes, items, ready_ns, waits)
+    step = np.searchsorted(steps_at, lanes.issued[items], side="right")
+    last_in_step = np.searchsorted(waits.at_ns, np.append(steps_at, _NEVER_NS))[step] - 1
+    turn = np.arange(len(items))
+    in_turn = pd.Series(first - turn).groupby(step).cummax().to_numpy() + turn
+    latest = np.minimum(first + _MOST_WAITS_AHEAD, last_in_step)
+    return np.maximum(first, np.minimum(in_turn, latest)), first <= last_in_step
