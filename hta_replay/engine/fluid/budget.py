@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 # The first step costs next to no accuracy and ends most of the ripples, so it is taken early.
 SLACKS = (0.0, 0.002, 0.005, 0.01, 0.02, 0.04)
-WORK_A_FLOW = 500
+WORK_A_FLOW = 650
 EXACT_WORK = 10_000_000  # what a run of few flows may spend before the first step
 LEAST_WORK = 400_000_000  # and before the others
 
-_GRACE = 1 / 6  # of the budget: the first rates take a burst of work, which is no guide to the rest
+_GRACE = 1 / 8  # of the budget: the first rates take a burst of work, which is no guide to the rest
 
 
 @dataclass
@@ -23,11 +23,11 @@ class Budget:
     passages: int = 0
 
     def review(self, work: int, passages: int) -> float:
-        """The slack from now on: a step more if at its recent pace the rest is over budget."""
+        """The slack from now on: a step more if the run, at its recent pace, would overspend."""
         pace = (work - self.work) / max(passages - self.passages, 1)
-        still_to_do = pace * (2 * self.flows - passages)
+        expected = work + pace * (2 * self.flows - passages)
         budget = max(LEAST_WORK if self.step else EXACT_WORK, WORK_A_FLOW * self.flows)
-        if work > _GRACE * budget and still_to_do > budget:
+        if work > _GRACE * budget and expected > budget:
             self.step = min(self.step + 1, len(SLACKS) - 1)
         self.work, self.passages = work, passages
         return SLACKS[self.step]

@@ -24,7 +24,7 @@ def cautions(run: Run, transport: Transport, fabric: Fabric, conf: NetworkConf) 
     if slack := run.network.state["slack"]:
         yield (
             f"To finish a run this large, the fluid model let full links idle by up to "
-            f"{slack * 100:g}%. Flows that share links may come out slower by about that much."
+            f"{slack * 100:g}%. On average, flows that share links come out that much slower at most."
         )
 
 

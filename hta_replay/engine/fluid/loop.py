@@ -7,7 +7,13 @@ from hta_replay.compiled import inlined, lean
 from hta_replay.engine.fluid.agenda import NEVER_NS, Agenda, call_by, next_time_ns, take_next
 from hta_replay.engine.fluid.meter import Meter, close_bins
 from hta_replay.engine.fluid.network import Network, last_byte_ns, path_of
-from hta_replay.engine.fluid.queues import Queues, estimate_queue, note_entry, note_exit
+from hta_replay.engine.fluid.queues import (
+    Queues,
+    estimate_queues,
+    note_entry,
+    note_exit,
+    note_settled,
+)
 from hta_replay.engine.fluid.sharing import enter, leave, settle_next
 from hta_replay.engine.framing import Framing, time_alone
 from hta_replay.engine.tasks import Tasks, free_after
@@ -51,7 +57,7 @@ def advance(run: Run, transport: Transport | None, meter: Meter, until_work: int
         elif state.settled < state.queued:
             link = settle_next(network)
             if transport is not None:
-                estimate_queue(transport.queues, network, run.tail_ns, link)
+                note_settled(transport.queues, link)
         elif state.retimed:
             _call_retimed(run)
         elif next_ns == NEVER_NS:
@@ -60,6 +66,8 @@ def advance(run: Run, transport: Transport | None, meter: Meter, until_work: int
             state.work -= _STEP_WORK  # the step is taken again
             break
         else:
+            if transport is not None:
+                estimate_queues(transport.queues, network, run.tail_ns)
             state.now_ns = next_ns
     return False
 

@@ -25,6 +25,8 @@ class Queues(NamedTuple):
     window_bytes: float
     ports: Records  # by link
     flows: Records
+    stale: Ints  # the links that were settled since the last estimates
+    stale_count: Ints  # one number
 
 
 def empty_queues(fabric: Fabric, conf: NetworkConf, framing: Framing) -> Queues:
@@ -37,7 +39,7 @@ def empty_queues(fabric: Fabric, conf: NetworkConf, framing: Framing) -> Queues:
         # The last estimate, and what it was made from
         wait_ns=np.float64,
         marks=np.bool_,
-        pauses=np.bool_,
+        stale=np.bool_,
         has_paused=np.bool_,
         level=np.float64,
         sending=np.int32,
@@ -62,7 +64,9 @@ def empty_queues(fabric: Fabric, conf: NetworkConf, framing: Framing) -> Queues:
         marking_ns=np.int64,
     )
     flows["wire_bytes"] = framing.wire_bytes
-    return Queues(_window_bytes(fabric, conf) if conf.has_window else np.inf, ports, flows)
+    window_bytes = _window_bytes(fabric, conf) if conf.has_window else np.inf
+    stale, stale_count = np.empty(len(ports), dtype=np.int64), np.zeros(1, dtype=np.int64)
+    return Queues(window_bytes, ports, flows, stale, stale_count)
 
 
 def _window_bytes(fabric: Fabric, conf: NetworkConf) -> float:
@@ -80,15 +84,31 @@ def _window_bytes(fabric: Fabric, conf: NetworkConf) -> float:
 
 
 @inlined
-def estimate_queue(queues: Queues, network: Network, tail_ns: Ints, index: int) -> None:
-    """Call after a link was settled."""
-    port, link = queues.ports[index], network.links[index]
-    level = min(link.level, link.capacity)
-    same_level = abs(level - port.level) <= _NOTABLE_CHANGE * level
-    same_flows = abs(link.sending - port.sending) <= _NOTABLE_CHANGE * link.sending
-    if not port.queues or (same_level and same_flows):
-        return
-    _close_estimate(port, network.state.now_ns)
+def note_settled(queues: Queues, index: int) -> None:
+    port = queues.ports[index]
+    if port.queues and not port.stale:
+        port.stale, queues.stale[queues.stale_count[0]] = True, index
+        queues.stale_count[0] += 1
+
+
+@inlined
+def estimate_queues(queues: Queues, network: Network, tail_ns: Ints) -> None:
+    """Call when the rates have come to rest, before the clock moves."""
+    for index in queues.stale[: queues.stale_count[0]]:
+        port, link = queues.ports[index], network.links[index]
+        level = min(link.level, link.capacity)
+        new_level = abs(level - port.level) > _NOTABLE_CHANGE * level
+        if new_level or abs(link.sending - port.sending) > _NOTABLE_CHANGE * link.sending:
+            _estimate(queues, network, tail_ns, port, link)
+            port.level, port.sending = level, link.sending
+        port.stale = False
+    queues.stale_count[0] = 0
+
+
+@inlined
+def _estimate(queues: Queues, network: Network, tail_ns: Ints, port: Record, link: Record) -> None:
+    now = network.state.now_ns
+    port.wait_integral, port.marking_ns = _wait_integral(port, now), _marking_ns(port, now)
     queue, held = 0.0, 0
     for number in members_of(network, link)[: link.listed if link.level < np.inf else 0]:
         flow = network.flows[number]
@@ -97,9 +117,8 @@ def estimate_queue(queues: Queues, network: Network, tail_ns: Ints, index: int) 
             queue += max(0.0, min(ahead, queues.window_bytes - flow.rate * tail_ns[number]))
             held += 1
     from_one_port = queue / max(1, min(held, port.switch_ports - 1))
-    port.level, port.sending = level, link.sending
-    port.wait_ns, port.marks = queue / link.capacity, queue > port.kmin_bytes
-    port.pauses = from_one_port > _PFC_SHARE * (port.buffer_bytes - queue)
+    port.since_ns, port.wait_ns, port.marks = now, queue / link.capacity, queue > port.kmin_bytes
+    port.has_paused |= from_one_port > _PFC_SHARE * (port.buffer_bytes - queue)
 
 
 @inlined
@@ -129,14 +148,6 @@ def _add_integrals(
         out, back = queues.ports[index], queues.ports[hop_ack_link[flow.first_hop + hop]]
         seen.wait_integral += sign * (_wait_integral(out, now) + _wait_integral(back, now))
         seen.marking_ns += sign * _marking_ns(out, now)
-
-
-@inlined
-def _close_estimate(port: Record, now: int) -> None:
-    """One that is replaced within the same nanosecond counts for nothing."""
-    port.wait_integral, port.marking_ns = _wait_integral(port, now), _marking_ns(port, now)
-    port.has_paused |= port.pauses and now > port.since_ns
-    port.since_ns = now
 
 
 @inlined
