@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 # The first step costs next to no accuracy and ends most of the ripples, so it is taken early.
 SLACKS = (0.0, 0.002, 0.005, 0.01, 0.02, 0.04)
-WORK_A_FLOW = 650
+WORK_A_FLOW = 500
 EXACT_WORK = 10_000_000  # what a run of few flows may spend before the first step
 LEAST_WORK = 400_000_000  # and before the others
 
-_GRACE = 1 / 8  # of the budget: the first rates take a burst of work, which is no guide to the rest
+_GRACE = 1 / 7  # of the budget: the first rates take a burst of work, which is no guide to the rest
 
 
 @dataclass

@@ -23,8 +23,8 @@ def cautions(run: Run, transport: Transport, fabric: Fabric, conf: NetworkConf) 
     yield from _about_links(run, transport, fabric)
     if slack := run.network.state["slack"]:
         yield (
-            f"To finish a run this large, the fluid model let full links idle by up to "
-            f"{slack * 100:g}%. On average, flows that share links come out that much slower at most."
+            f"To save time, the fluid model let full links idle by up to {slack * 100:g}%. Flows "
+            "that share links can be slower by about that much on average."
         )
 
 
