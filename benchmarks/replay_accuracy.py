@@ -1,13 +1,28 @@
 """Replayed against measured span on every real trace, and real runs predicted from one another."""
 
-import itertools
+import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 import hta_replay as hr
 from benchmarks.harness import print_table, shared
+from hta_replay.collectives.match import match_collectives
+from hta_replay.predict.export.rows import collective_steps
+from hta_replay.predict.job import prepare
+from hta_replay.predict.network.calibration import calibrate
+from hta_replay.predict.replay import predict
+from hta_replay.predict.what_if import WhatIf
 
 COLLECTIONS = ("hta", "tracelens", "gloo")
+GPU_JOBS_WITH_SIZES = (
+    "nanogpt_h100_8rank",
+    "resnet_ddp_rccl_merged",
+    "hta/nccl_metadata",
+    "tracelens/mi300_resnet_ddp",
+)
 NOT_KINETO_JSON = ("odd_ascend_npu", "odd_tar_bundle")
 
 
@@ -33,24 +48,53 @@ def step_ms(trace: hr.Trace) -> float:
     return hr.iteration_times(trace)["duration_us"].median() / 1000
 
 
-def bandwidth_predictions() -> Iterator[list[str]]:
-    for ranks, speeds in {2: (100, 300, 1000), 4: (100, 300)}.items():
-        runs = {
-            mbit: hr.load(shared(f"traces/gloo/mlp_{ranks}ranks_{mbit}mbit")) for mbit in speeds
-        }
-        for recorded, asked in itertools.permutations(speeds, 2):
-            predicted = step_ms(hr.replay(runs[recorded], bandwidth=asked / recorded))
-            real = step_ms(runs[asked])
-            figures = f"{predicted:.1f} ms", f"{real:.1f} ms", f"{predicted / real - 1:+.1%}"
-            yield [str(ranks), f"{recorded} to {asked}", *figures]
+def gloo_predictions(runs: dict[tuple[int, ...], hr.Trace], comm: str) -> Iterator[list[str]]:
+    """From each run to each other, with the bandwidth and the world size alone."""
+    errors = []
+    for (ranks, mbit), trace in sorted(runs.items()):
+        cells = []
+        for (to_ranks, to_mbit), real in sorted(runs.items()):
+            if real is trace:
+                cells.append("")
+                continue
+            predicted = hr.replay(trace, bandwidth=to_mbit / mbit, world_size=to_ranks, comm=comm)
+            errors.append(step_ms(predicted) / step_ms(real) - 1)
+            cells.append(f"{errors[-1]:+.1%}")
+        yield [f"{ranks} at {mbit}", *cells]
+    sizes = np.abs(errors)
+    print(f"\n{comm}: mean error {sizes.mean():.2%}, worst {sizes.max():.2%}")
+
+
+def held_out_steps() -> Iterator[list[str]]:
+    """Fit to every second step, and compare the others' median with modelled collectives."""
+    for name in GPU_JOBS_WITH_SIZES:
+        trace = hr.load(shared(f"traces/{name}"))
+        (job,) = prepare(match_collectives(trace))
+        step, measured = collective_steps(job.run), hr.iteration_times(trace)
+        cells = []
+        for parity in 0, 1:
+            calibration = calibrate(job.run, None, fit_to=(step >= 0) & (step % 2 == parity))
+            modelled = WhatIf(comm="modelled")
+            predicted, _ = predict(trace, [replace(job, calibration=calibration)], modelled)
+            unseen = measured["step"] % 2 != parity
+            real, got = (
+                steps["duration_us"][unseen].median()
+                for steps in (measured, hr.iteration_times(predicted))
+            )
+            cells.append(f"{got / real - 1:+.2%}")
+        span = hr.breakdown(predicted)["span_us"].max() / hr.breakdown(trace)["span_us"].max()
+        yield [f"`{name}`", str(measured["step"].nunique()), *cells, f"{span - 1:+.2%}"]
 
 
 def main() -> None:
     warnings.simplefilter("ignore", hr.TraceWarning)
+    folders = shared("traces/gloo").glob("*ranks_*mbit")
+    runs = {tuple(map(int, re.findall(r"\d+", f.name))): hr.load(f) for f in folders}
+    header = ["from (ranks at Mbit/s), to", *(f"{n} at {mbit}" for n, mbit in sorted(runs))]
+    for comm in "measured", "modelled":
+        print_table(header, gloo_predictions(runs, comm))
+    print_table(["job", "steps", "fit to even", "fit to odd", "span, fit to odd"], held_out_steps())
     print_table(["real jobs", "ranks", "worst span error"], span_errors())
-    print_table(
-        ["ranks", "Mbit/s", "predicted step", "real step", "error"], bandwidth_predictions()
-    )
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from hta_replay.analysis.breakdown import breakdown, gpu_hours
     from hta_replay.analysis.steps import iteration_times
     from hta_replay.flows.simulation import simulate
+    from hta_replay.flows.sweep import collective_times
     from hta_replay.predict.export.export import export_flows
     from hta_replay.predict.replay import replay
+    from hta_replay.report.prediction import sweep
     from hta_replay.report.summary import analyze
     from hta_replay.trace.load import load
     from hta_replay.trace.model import Trace
@@ -21,12 +23,14 @@ __all__ = [
     "TraceWarning",
     "analyze",
     "breakdown",
+    "collective_times",
     "export_flows",
     "gpu_hours",
     "iteration_times",
     "load",
     "replay",
     "simulate",
+    "sweep",
 ]
 
 # Imported on first use, so that `--help` and the loader's workers start without pandas or numba.
@@ -34,12 +38,14 @@ _HOMES = {
     "Trace": "trace.model",
     "analyze": "report.summary",
     "breakdown": "analysis.breakdown",
+    "collective_times": "flows.sweep",
     "export_flows": "predict.export.export",
     "gpu_hours": "analysis.breakdown",
     "iteration_times": "analysis.steps",
     "load": "trace.load",
     "replay": "predict.replay",
     "simulate": "flows.simulation",
+    "sweep": "report.prediction",
 }
 
 

@@ -23,8 +23,14 @@ def breakdown(trace: Trace) -> pd.DataFrame:
 
 
 def gpu_hours(trace: Trace) -> float:
-    """The time from each rank's first device event to the end of its last, summed."""
-    spans_ns = (_span_ns(events, device_work(events)) for events in events_by_process(trace))
+    """The time from each rank's first device event to the end of its last, summed.
+
+    After a replay at another world size, over all ranks of that job.
+    """
+    spans_ns = (
+        _span_ns(events, device_work(events)) * events.process.stands_for
+        for events in events_by_process(trace)
+    )
     return sum(spans_ns) / 1000 / _US_PER_HOUR
 
 

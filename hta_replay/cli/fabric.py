@@ -7,10 +7,9 @@ import typer
 
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
-from hta_replay.cli.targets import check_output
+from hta_replay.cli.targets import IMAGE_SUFFIXES, check_image, check_output
 from hta_replay.errors import writing
 
-_IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 _SPEC_HELP = (
     "A preset with options, as in dgx-h100 or fat-tree:gpus=256,oversubscription=2, or a file: "
     "a cluster's YAML, a SimAI topology, or lld.json[:crosses=FILE]."
@@ -36,10 +35,8 @@ def fabric(
     from hta_replay.fabric.simai import limits_in_simai, topology_text
     from hta_replay.report.fabric_summary import describe, fabric_screen
 
-    if plot and plot.suffix.lower() not in _IMAGE_SUFFIXES:
-        problem = f"Its name must end in one of {', '.join(_IMAGE_SUFFIXES)}."
-        raise typer.BadParameter(problem, param_hint="--plot")
-    if output and output.suffix.lower() in (LLD_SUFFIX, *YAML_SUFFIXES, *_IMAGE_SUFFIXES):
+    check_image(plot, "--plot")
+    if output and output.suffix.lower() in (LLD_SUFFIX, *YAML_SUFFIXES, *IMAGE_SUFFIXES):
         problem = "It writes a SimAI topology, so use a name like topology.txt."
         raise typer.BadParameter(problem, param_hint="-o")
     opened = open_fabric(spec, gpus)

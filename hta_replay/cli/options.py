@@ -55,19 +55,19 @@ def pattern_and_value(text: str, option: str, example: str) -> tuple[str, str]:
     if not equals or not pattern:
         raise typer.BadParameter(f"{text!r} is not like {example!r}.", param_hint=option)
     try:
-        re.compile(pattern)
-    except re.error as error:
+        re.compile(re.sub(r"^(kernel|op):(?!:)", "", pattern))
+    except (re.error, OverflowError, RecursionError) as error:
         problem = f"{pattern!r} is not a regular expression: {error}."
         raise typer.BadParameter(problem, param_hint=option) from error
     return pattern, value.strip()
 
 
-def factor(text: str, option: str) -> float:
-    """A number from 0 up, with or without an `x`."""
+def factor(text: str, option: str, endless: bool = False) -> float:
+    """A number from 0 up, with or without an `x`. `endless` allows `inf`."""
     try:
         value = float(text.strip().lower().removesuffix("x"))
     except ValueError:
         value = math.nan
-    if not 0 <= value < math.inf:
+    if not (value >= 0 and (endless or value < math.inf)):
         raise typer.BadParameter(f"{text!r} is not a factor like 2x or 0.5.", param_hint=option)
     return value

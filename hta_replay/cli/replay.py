@@ -1,43 +1,139 @@
 """`hta-replay replay`."""
 
-from typing import Annotated
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
+from hta_replay.cli.targets import check_image, check_output
 from hta_replay.trace.defaults import MAX_DURATION_US
 
 _SCALE_HELP = (
     "Multiply the duration of the kernels and operators in whose name REGEX is found. "
-    "Begin it with kernel: or op: for only one of the two. Repeatable."
+    "Begin it with kernel: or op: for only one of the two."
 )
+
+
+def _several(metavar: str, about: str) -> Any:
+    return typer.Option(metavar=metavar, help=about, show_default=False)
+
+
+def _file(about: str) -> Any:
+    return typer.Option(metavar="FILE", help=about, readable=False)
+
+
+Texts = list[str] | None
 
 
 def replay(
     paths: options.Paths,
     as_json: options.Json = False,
     bandwidth: Annotated[
-        str, typer.Option(metavar="FACTOR", help="Multiply the speed of every link, as in 2x.")
-    ] = "1x",
-    scale: Annotated[
-        list[str] | None, typer.Option(metavar="REGEX=FACTOR", help=_SCALE_HELP)
+        Texts, _several("FACTOR", "Multiply every link's speed, as in 2x.")
     ] = None,
+    nvlink_bandwidth: Annotated[
+        Texts, _several("FACTOR", "The same, inside NVLink domains.")
+    ] = None,
+    network_bandwidth: Annotated[Texts, _several("FACTOR", "The same, between them.")] = None,
+    fabric: Annotated[Texts, _several("F", "Run on this preset or fabric file.")] = None,
+    world_size: Annotated[Texts, _several("N", "Add or remove data-parallel replicas.")] = None,
+    scale: Annotated[Texts, _several("REGEX=FACTOR", _SCALE_HELP)] = None,
+    slow_rank: Annotated[Texts, _several("RANK=FACTOR", "Multiply a rank's compute time.")] = None,
+    slow_link: Annotated[Texts, _several("RANK=FACTOR", "Multiply its links' speed.")] = None,
+    no_stragglers: Annotated[
+        bool, typer.Option("--no-stragglers", help="Make slow ranks as fast as the usual one.")
+    ] = False,
+    no_launch_overhead: Annotated[
+        bool, typer.Option("--no-launch-overhead", help="Let no kernel wait for its launch.")
+    ] = False,
+    comm: Annotated[
+        Literal["measured", "modelled"],
+        typer.Option(help="Start from each collective's own time, or from the fitted model's."),
+    ] = "measured",
+    recorded_on: Annotated[
+        str | None, typer.Option(metavar="F", help="The job's real fabric, if the guess is wrong.")
+    ] = None,
+    timeline: Annotated[Path | None, _file("Write the predicted run as a trace.")] = None,
+    plot: Annotated[Path | None, _file("Draw the predictions, as .png, .svg or .pdf.")] = None,
     parser: options.Parser = "batched",
     max_duration_us: options.MaxDuration = MAX_DURATION_US,
     kernel_kind: options.KernelKinds = None,
 ) -> None:
-    """Predict the step time with other kernel speeds or bandwidth."""
-    link_factor = options.factor(bandwidth, "--bandwidth")
-    if not link_factor:
-        raise typer.BadParameter("It must be above 0.", param_hint="--bandwidth")
-    factors: dict[str, float] = {}
-    for text in scale or []:
-        pattern, value = options.pattern_and_value(text, "--scale", "gemm=0.5")
-        factors[pattern] = factors.get(pattern, 1) * options.factor(value, "--scale")
-    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind)
-    from hta_replay import replay
-    from hta_replay.report import summary, terminal
+    """Predict the step time after a change.
 
-    predicted = replay(trace, bandwidth=link_factor, scale=factors)
-    print_summary(summary.compare(trace, predicted), terminal.replay_screen, as_json)
+    Several values make a sweep: --bandwidth 1x,2x,4x, --scale gemm=0.5,0.8, or --fabric twice.
+    """
+    changes = {
+        "bandwidth": _speeds(bandwidth, "--bandwidth") or 1,
+        "nvlink_bandwidth": _speeds(nvlink_bandwidth, "--nvlink-bandwidth") or 1,
+        "network_bandwidth": _speeds(network_bandwidth, "--network-bandwidth") or 1,
+        "fabric": fabric or None,
+        "world_size": _world_sizes(world_size) or None,
+        "scale": _scales(scale),
+        "slow_ranks": _by_rank(slow_rank, "--slow-rank"),
+        "slow_links": _by_rank(slow_link, "--slow-link"),
+        "no_stragglers": no_stragglers,
+        "no_launch_overhead": no_launch_overhead,
+        "comm": comm,
+    }
+    check_image(plot, "--plot")
+    from hta_replay.report.prediction import combinations, summarize_sweep
+    from hta_replay.report.prediction_screen import prediction_screen
+
+    points = combinations(changes)
+    if timeline and len(points) > 1:
+        raise typer.BadParameter("It holds one prediction, not a sweep.", param_hint="--timeline")
+    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind)
+    inputs = [*(process.file for process in trace.processes), recorded_on, *(fabric or [])]
+    check_output(timeline, inputs)
+    check_output(plot, [*inputs, timeline])
+    summary, predicted = summarize_sweep(trace, points, recorded_on)
+    if timeline:
+        from hta_replay.report.timeline import write_timeline
+
+        write_timeline(predicted, timeline)
+    if plot:
+        from hta_replay.report.prediction_plot import save_prediction_plot
+
+        save_prediction_plot(summary, plot)
+    print_summary(summary, prediction_screen, as_json)
+
+
+def _pieces(texts: Texts) -> list[str]:
+    return [piece for text in texts or [] for piece in text.split(",")]
+
+
+def _speeds(texts: Texts, option: str) -> list[float]:
+    factors = [options.factor(text, option, endless=True) for text in _pieces(texts)]
+    if 0 in factors:
+        raise typer.BadParameter("It must be above 0.", param_hint=option)
+    return factors
+
+
+def _world_sizes(texts: Texts) -> list[int]:
+    for text in _pieces(texts):
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", text.strip()):
+            problem = f"{text!r} is not a number of ranks. Commas part the values of a sweep."
+            raise typer.BadParameter(problem, param_hint="--world-size")
+    return [int(text) for text in _pieces(texts)]
+
+
+def _scales(texts: Texts) -> dict[str, list[float]]:
+    factors: dict[str, list[float]] = defaultdict(list)
+    for text in texts or []:
+        pattern, values = options.pattern_and_value(text, "--scale", "gemm=0.5")
+        factors[pattern] += [options.factor(value, "--scale") for value in values.split(",")]
+    return factors
+
+
+def _by_rank(texts: Texts, option: str) -> dict[int, list[float]]:
+    factors: dict[int, list[float]] = defaultdict(list)
+    for text in texts or []:
+        if not (found := re.fullmatch(r"\s*([0-9]{1,9})\s*=(.+)", text)):
+            raise typer.BadParameter(f"{text!r} is not like '3=1.2'.", param_hint=option)
+        factors[int(found[1])] += _speeds([found[2]], option)
+    return factors

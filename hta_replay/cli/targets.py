@@ -4,7 +4,17 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+import typer
+
 from hta_replay.errors import InputError
+
+IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_image(path: Path | None, option: str) -> None:
+    if path and path.suffix.lower() not in IMAGE_SUFFIXES:
+        problem = f"Its name must end in one of {', '.join(IMAGE_SUFFIXES)}."
+        raise typer.BadParameter(problem, param_hint=option)
 
 
 def check_output(path: Path | None, taken: Iterable[Path | str | None]) -> None:

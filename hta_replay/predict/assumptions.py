@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hta_replay.collectives.match import Collectives
-from hta_replay.fabric.presets import ETHERNET
 from hta_replay.graph.model import EdgeKind, Graph
-from hta_replay.predict.traffic import LATENCY_BOUND_BYTES, Traffic
+from hta_replay.predict.job import Job
+from hta_replay.predict.network.notes import about_network
+from hta_replay.predict.scenario import Scenario
 from hta_replay.predict.what_if import WhatIf
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.model import Trace, events_by_process
@@ -27,14 +27,18 @@ def about_durations(trace: Trace, what_if: WhatIf) -> Iterator[str]:
         }
         if found := " and ".join(count_of(count, noun) for noun, count in counts.items() if count):
             yield f"'{scaling.text}' is found in {found}: the time is {scaling.factor:g}x."
-    others = "Other kernels" if what_if.scalings else "Kernels"
+    for rank, factor in what_if.slow_ranks.items():
+        yield f"Rank {rank}'s compute takes {factor:g}x its time."
+    others = "Other kernels" if what_if.scalings or what_if.slow_ranks else "Kernels"
     yield f"{others} and host work take their measured time, whatever runs beside them."
 
 
-def about_run(run: Collectives, graph: Graph, traffic: Traffic, what_if: WhatIf) -> Iterator[str]:
-    yield from _about_collectives(run, traffic)
-    yield from _about_bandwidth(run, traffic, what_if)
-    yield from _about_graph(graph)
+def about_run(scenario: Scenario, what_if: WhatIf) -> Iterator[str]:
+    yield from scenario.assumptions
+    if not scenario.job.run.table.empty:
+        yield from about_network(scenario.job, scenario.target, scenario.transfers, what_if)
+        yield from _about_ranks(scenario.job)
+    yield from _about_graph(scenario.job.graph)
 
 
 def _about_graph(graph: Graph) -> Iterator[str]:
@@ -52,19 +56,12 @@ def _about_graph(graph: Graph) -> Iterator[str]:
         )
 
 
-def _about_collectives(run: Collectives, traffic: Traffic) -> Iterator[str]:
-    if run.table.empty:
-        return
+def _about_ranks(job: Job) -> Iterator[str]:
+    run = job.run
     if len(run.processes) < run.world_size:
         yield (
             f"{len(run.processes)} of {run.world_size:,} ranks were loaded. The others are taken "
             "to behave like them, and time spent waiting for those counts as transfer."
-        )
-    yield f"Each collective takes its measured transfer time. {_about_fabric(traffic)}"
-    if traffic.raised_links:
-        yield (
-            f"{count_of(traffic.raised_links, 'link')} of the preset: raised to the highest rate "
-            "that the trace shows."
         )
     if assumed := sum(run.table["group"].map(lambda group: run.groups[group].assumed)):
         yield f"{count_of(assumed, 'collective')} without a group: taken to span all ranks."
@@ -73,40 +70,6 @@ def _about_collectives(run: Collectives, traffic: Traffic) -> Iterator[str]:
             f"The clocks of {count_of(len(shifted), 'rank')} were aligned from the collectives' "
             f"ends, by up to {max(shifted) / 1e6:,.3f} ms."
         )
-
-
-def _about_fabric(traffic: Traffic) -> str:
-    preset, flows = traffic.preset, count_of(len(traffic.flows), "flow")
-    if traffic.flows.empty:
-        return "None has a size and a group to make flows from, so no link is shared."
-    if preset == ETHERNET:
-        return f"Their {flows} cross one switch, on links as fast as the trace shows at its peak."
-    return (
-        f"Their {flows} cross the {preset.name} preset, guessed from the device's name, "
-        f"with {count_of(preset.gpus_per_host, 'GPU')} a host."
-    )
-
-
-def _about_bandwidth(run: Collectives, traffic: Traffic, what_if: WhatIf) -> Iterator[str]:
-    if what_if.bandwidth == 1 or run.table.empty:
-        return
-    yield (
-        f"Every link has {what_if.bandwidth:g}x its bandwidth, and transfer time follows it in "
-        "full, which makes the effect an upper bound."
-    )
-    size = run.table["size_bytes"]
-    if small := _count(size < LATENCY_BOUND_BYTES):
-        yield (
-            f"{count_of(small, 'collective')} under {LATENCY_BOUND_BYTES >> 10} KiB: "
-            "bound by latency, so the time is kept."
-        )
-    if unsized := _count(size.isna() & traffic.follows_bandwidth):
-        yield (
-            f"{count_of(unsized, 'collective')} without a size: taken to be bound by bandwidth "
-            "(record_shapes=True in the profiler records sizes, except inside CUDA graphs)."
-        )
-    if fused := _count(run.table["kind"] == Kind.FUSED):
-        yield f"{count_of(fused, 'collective')} fused with compute: the time is kept."
 
 
 def _count(which: ArrayLike) -> int:

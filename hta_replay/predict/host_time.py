@@ -1,12 +1,13 @@
 """Host threads under a what-if: how long their tasks take, and where their events end up."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hta_replay.arrays import Floats, Ints
 from hta_replay.graph.model import ProcessTasks
-from hta_replay.predict.what_if import WhatIf
+from hta_replay.predict.what_if import Scaling
 from hta_replay.trace.intervals import merge
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.model import ProcessEvents
@@ -34,8 +35,11 @@ class Warp(NamedTuple):
         return np.asarray(times_ns + np.rint(shift).astype(np.int64))
 
 
-def scaled_threads(events: ProcessEvents, tasks: ProcessTasks, what_if: WhatIf) -> list[ThreadWork]:
-    operators = [(scaling.rows(events), scaling.factor) for scaling in what_if.scalings]
+def scaled_threads(
+    events: ProcessEvents, tasks: ProcessTasks, scalings: Sequence[Scaling], everything: float
+) -> list[ThreadWork]:
+    """`everything` is a factor on all of the threads' time, inside operators or not."""
+    operators = [(scaling.rows(events), scaling.factor) for scaling in scalings]
     operators = [(rows[events.kind[rows] == Kind.OPERATOR], factor) for rows, factor in operators]
     threads = []
     for thread in np.unique(tasks.cut_thread).tolist():
@@ -44,7 +48,7 @@ def scaled_threads(events: ProcessEvents, tasks: ProcessTasks, what_if: WhatIf) 
         # Operators that nest and match one pattern are scaled once.
         spans = [(*merge(events.start[rows], events.end(rows)), f) for rows, f in on_thread]
         knots = np.unique(np.concatenate([tasks.cut_ns[own], *(t for s in spans for t in s[:2])]))
-        lengths = np.diff(knots).astype(np.float64)
+        lengths = np.diff(knots) * float(everything)
         for start, end, factor in spans:
             begun, ended = (np.searchsorted(t, knots[:-1], side="right") for t in (start, end))
             lengths[begun > ended] *= factor

@@ -1,79 +1,119 @@
 """`replay`: a trace and a what-if in, the predicted trace out."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+
+import numpy as np
 
 from hta_replay.arrays import Ints
-from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
-from hta_replay.engine.run import run_plan
+from hta_replay.collectives.match import match_collectives, matching_notices
 from hta_replay.errors import TraceWarning
-from hta_replay.graph.build import build_graph
-from hta_replay.graph.model import Graph
-from hta_replay.predict import assumptions, cautions
-from hta_replay.predict.host_time import scaled_threads
-from hta_replay.predict.planning import build_plan
+from hta_replay.predict import assumptions, cautions, refusals
+from hta_replay.predict.job import Job, prepare
+from hta_replay.predict.planning import Times, run_scenario
+from hta_replay.predict.projection import projected
+from hta_replay.predict.scenario import Scenario, scenario_of
 from hta_replay.predict.timeline import move_events
-from hta_replay.predict.traffic import Traffic, place_traffic
-from hta_replay.predict.what_if import WhatIf, read_what_if
+from hta_replay.predict.what_if import Comm, WhatIf
 from hta_replay.trace.model import Trace, with_times
 
-
-class Replayed(NamedTuple):
-    trace: Trace
-    flows: int
+Replayed = tuple[Scenario, Times]
 
 
 def replay(
-    trace: Trace, *, bandwidth: float = 1, scale: Mapping[str, float] | None = None
+    trace: Trace,
+    *,
+    bandwidth: float = 1,
+    nvlink_bandwidth: float = 1,
+    network_bandwidth: float = 1,
+    fabric: str | os.PathLike[str] | None = None,
+    world_size: int | None = None,
+    scale: Mapping[str, float] | None = None,
+    slow_ranks: Mapping[int, float] | None = None,
+    slow_links: Mapping[int, float] | None = None,
+    no_stragglers: bool = False,
+    no_launch_overhead: bool = False,
+    comm: Comm = "measured",
+    recorded_on: str | os.PathLike[str] | None = None,
 ) -> Trace:
     """The timeline that the job would have had with these changes. Every analysis works on it.
 
-    `bandwidth` multiplies the speed of every link. `scale` maps regular expressions to factors on
-    the duration of the kernels and operators in whose name they are found; the prefix `kernel:` or
-    `op:` restricts one to either. Of a collective, only the transfer is scaled.
+    - `bandwidth` multiplies the speed of every link; `nvlink_bandwidth` and `network_bandwidth`
+      that of the links inside and between NVLink domains.
+    - `fabric` is another cluster, and `recorded_on` the one that the job ran on, if the guess
+      from its devices is wrong. `world_size` changes the number of data-parallel replicas.
+    - `scale` maps regular expressions to factors on the duration of the kernels and operators in
+      whose name they are found; the prefix `kernel:` or `op:` restricts one to either.
+    - `slow_ranks` maps ranks to factors on their compute time, and `slow_links` to factors on the
+      speed of their links.
+    - `comm="modelled"` gives each collective the fitted model's time in place of its own.
 
     The result's `assumptions` say what the prediction rests on. Each warning that the replay adds
-    is also issued as a `TraceWarning`.
+    is also issued as a `TraceWarning`. A question that the trace can't answer is an `InputError`.
     """
-    what_if = read_what_if(bandwidth, scale or {})
-    predicted = replay_runs(trace, match_collectives(trace), what_if).trace
-    for notice in predicted.warnings[len(trace.warnings) :]:
-        warnings.warn(notice, TraceWarning, stacklevel=2)
+    what_if = WhatIf(
+        bandwidth=bandwidth,
+        nvlink_bandwidth=nvlink_bandwidth,
+        network_bandwidth=network_bandwidth,
+        fabric=fabric,
+        world_size=world_size,
+        scale=scale or {},
+        slow_ranks=slow_ranks or {},
+        slow_links=slow_links or {},
+        no_stragglers=no_stragglers,
+        no_launch_overhead=no_launch_overhead,
+        comm=comm,
+    )
+    predicted, _ = predict(trace, prepare(match_collectives(trace), recorded_on), what_if)
+    for notice in predicted.warnings:
+        if notice not in trace.warnings:
+            warnings.warn(notice, TraceWarning, stacklevel=2)
     return predicted
 
 
-def replay_runs(trace: Trace, runs: Sequence[Collectives], what_if: WhatIf) -> Replayed:
+def predict(trace: Trace, jobs: Sequence[Job], what_if: WhatIf) -> tuple[Trace, list[Replayed]]:
+    """The predicted trace, and the replay of each of its runs."""
+    refusals.check_ranks(jobs, what_if)
     start, duration = (trace.events[c].to_numpy(copy=True) for c in ("start_ns", "dur_ns"))
     stated = [*trace.assumptions, *assumptions.about_durations(trace, what_if)]
-    notices = [*trace.warnings, *matching_notices(runs)]
-    flows = 0
-    for number, run in enumerate(runs):
-        graph, traffic = build_graph(run), place_traffic(run)
-        _replay_run(run, graph, traffic, what_if, start, duration)
-        flows += len(traffic.flows)
-        label = f"Run {number}: " if len(runs) > 1 else ""
-        stated += [label + text for text in assumptions.about_run(run, graph, traffic, what_if)]
-        notices += [label + text for text in cautions.about_unexplained(graph, what_if)]
+    notices = [*trace.warnings, *matching_notices([job.run for job in jobs])]
+    replays = []
+    for number, job in enumerate(jobs):
+        refusals.check_sizes(job, what_if)
+        scenario = _with_remedies(scenario_of(job, what_if), what_if)
+        replays.append((scenario, run_scenario(scenario)))
+        _move_run(*replays[-1], start, duration)
+        label = f"Run {number}: " if len(jobs) > 1 else ""
+        stated += [label + text for text in assumptions.about_run(scenario, what_if)]
+        notices += [label + text for text in cautions.about_run(scenario, what_if)]
     predicted = with_times(trace, start, duration)
-    notices += cautions.about_question(trace, predicted, runs, what_if)
-    once = tuple(dict.fromkeys(notices))
-    return Replayed(replace(predicted, warnings=once, assumptions=tuple(stated)), flows)
+    notices += cautions.about_question(trace, predicted, jobs, what_if)
+    predicted = replace(predicted, warnings=tuple(dict.fromkeys(notices)), assumptions=(*stated,))
+    if what_if.world_size:
+        present = np.concatenate([scenario.present for scenario, _ in replays])
+        predicted = projected(predicted, present, what_if.world_size)
+    return predicted, replays
 
 
-def _replay_run(
-    run: Collectives, graph: Graph, traffic: Traffic, what_if: WhatIf, start: Ints, duration: Ints
-) -> None:
+def _with_remedies(scenario: Scenario, what_if: WhatIf) -> Scenario:
+    if what_if.no_stragglers:
+        from hta_replay.predict.remedies.stragglers import without_stragglers
+
+        scenario = without_stragglers(scenario)
+    if what_if.no_launch_overhead:
+        from hta_replay.predict.remedies.launches import without_launch_overhead
+
+        scenario = without_launch_overhead(scenario)
+    return scenario
+
+
+def _move_run(scenario: Scenario, times: Times, start: Ints, duration: Ints) -> None:
     """Write the run's new times into the whole trace's `start` and `duration`."""
-    processes = list(zip(run.processes, graph.processes, strict=True))
-    threads = [scaled_threads(events, tasks, what_if) for events, tasks in processes]
-    plan = build_plan(run, graph, traffic, [work for own in threads for work in own], what_if)
-    links = traffic.fabric.bits_per_s * what_if.bandwidth
-    schedule = run_plan(plan, replace(traffic.fabric, bits_per_s=links))
-
-    start_shift = schedule.start_ns[: len(graph.start_ns)] - graph.start_ns
-    end_shift = schedule.end_ns[: len(graph.start_ns)] - graph.start_ns - graph.duration_ns
-    for (events, tasks), own in zip(processes, threads, strict=True):
-        new_times = start[events.rows], duration[events.rows]
-        move_events(events, tasks, own, (start_shift, end_shift), *new_times)
+    run, graph = scenario.job.run, scenario.job.graph
+    shifts = times.start_ns - graph.start_ns, times.end_ns - graph.start_ns - graph.duration_ns
+    for events, tasks, threads in zip(
+        run.processes, graph.processes, scenario.threads, strict=True
+    ):
+        move_events(events, tasks, threads, shifts, start[events.rows], duration[events.rows])

@@ -1,4 +1,4 @@
-"""The results of `analyze` and `replay` as plain data, which is what `--json` prints."""
+"""The results of `analyze` as plain data, which is what `--json` prints."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
     With `replay=False`, the key "replay" is None and the compiled engine is not loaded.
     """
     runs = match_collectives(trace)
-    ranks = _ranks(trace)
+    ranks = rank_summaries(trace)
     collectives = collective_totals(runs).head(_LONGEST_LISTED)
     return {
         "schema": SCHEMA,
@@ -33,26 +33,9 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
         "ranks": ranks,
         "kernels": _records(kernel_totals(trace).head(_LONGEST_LISTED)),
         "collectives": _records(collectives.astype({"size_bytes": "Int64"})),
-        "replay": _replay_check(trace, runs, _longest_span_us(ranks)) if replay else None,
+        "unmatched_collectives": sum(int(run.table["unmatched"].sum()) for run in runs),
+        "replay": _replay_check(trace, runs, longest_span_us(ranks)) if replay else None,
         "findings": [],
-    }
-
-
-def compare(measured: Trace, predicted: Trace) -> Summary:
-    """What `hta-replay replay --json` prints."""
-    before, after = _ranks(measured), _ranks(predicted)
-    stated = [process.metadata.world_size or 0 for process in measured.processes]
-    named = [process.rank + 1 for process in measured.processes if process.rank_known]
-    return {
-        "schema": SCHEMA,
-        "world_size": max(1, *stated, *named),
-        "measured_step_us": step_us(before),
-        "predicted_step_us": step_us(after),
-        "measured_span_us": _longest_span_us(before),
-        "predicted_span_us": _longest_span_us(after),
-        "ranks": after,
-        "assumptions": list(predicted.assumptions),
-        "warnings": list(predicted.warnings),
     }
 
 
@@ -63,19 +46,21 @@ def step_durations_us(ranks: Sequence[Summary]) -> pd.Series:
 def step_us(ranks: Sequence[Summary]) -> float:
     """The median step over all ranks, or the longest span where there are no steps."""
     steps = step_durations_us(ranks)
-    return float(steps.median()) if len(steps) else _longest_span_us(ranks)
+    return float(steps.median()) if len(steps) else longest_span_us(ranks)
 
 
-def _longest_span_us(ranks: Sequence[Summary]) -> float:
+def longest_span_us(ranks: Sequence[Summary]) -> float:
     return float(max(rank["span_us"] for rank in ranks))
 
 
-def _ranks(trace: Trace) -> list[Summary]:
+def rank_summaries(trace: Trace) -> list[Summary]:
     by_rank = iteration_times(trace).groupby(["run", "rank"])
     steps = {key: _records(own[["step", "duration_us"]]) for key, own in by_rank}
     return [
         {
             "rank": events.process.rank,
+            "world_size": events.process.projected_to or events.process.metadata.world_size,
+            "stands_for": events.process.stands_for,
             "file": events.process.file,
             "events": len(events.start),
             "dropped": dict(events.process.dropped),
@@ -89,16 +74,18 @@ def _ranks(trace: Trace) -> list[Summary]:
 
 def _replay_check(trace: Trace, runs: Sequence[Collectives], measured_us: float) -> Summary:
     # Imported here, as loading the compiler takes longer than analyzing most traces.
-    from hta_replay.predict.replay import replay_runs
+    from hta_replay.predict.job import prepare
+    from hta_replay.predict.replay import predict
     from hta_replay.predict.what_if import WhatIf
 
-    predicted, flows = replay_runs(trace, runs, WhatIf(bandwidth=1, scalings=()))
+    jobs = prepare(runs)
+    predicted, _ = predict(trace, jobs, WhatIf())
     predicted_us = float(breakdown(predicted)["span_us"].max())
     return {
         "measured_us": measured_us,
         "predicted_us": predicted_us,
         "error_pct": 100 * (predicted_us - measured_us) / measured_us if measured_us else 0.0,
-        "flows": flows,
+        "flows": sum(int(job.calibration.prices.flows.sum()) for job in jobs),
         "assumptions": list(predicted.assumptions),
     }
 

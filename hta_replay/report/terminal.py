@@ -1,8 +1,9 @@
-"""The summaries as one screen of text."""
+"""The analysis as one screen of text."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -10,7 +11,7 @@ from rich.text import Text
 from hta_replay.report.rank_rows import SHARES, rank_rows
 from hta_replay.report.summary import Summary, step_durations_us
 from hta_replay.report.text import byte_size, duration, kernel_name, printable, significant
-from hta_replay.report.widgets import add_row, assumption_list, heading, line, new_table
+from hta_replay.report.widgets import add_row, heading, line, new_table
 from hta_replay.trace.notices import count_of
 
 _LONGEST_SHOWN = 5
@@ -20,7 +21,10 @@ _KERNEL_NAME_WIDTH = 52
 def analysis_screen(summary: Summary) -> Iterator[RenderableType]:
     ranks = summary["ranks"]
     yield line("Loaded", _loaded(ranks))
-    yield line("Steps", _steps(ranks))
+    runs = [list(own) for _, own in groupby(ranks, key=lambda rank: rank["run"])]
+    for number, own in enumerate(runs):
+        label = f"run {number}: " if len(runs) > 1 else ""
+        yield line("" if number else "Steps", label + _steps(own))
     yield line("GPU hours", significant(summary["gpu_hours"]))
     if check := summary["replay"]:
         yield line(
@@ -29,22 +33,9 @@ def analysis_screen(summary: Summary) -> Iterator[RenderableType]:
             f"{duration(check['measured_us'])} measured ({check['error_pct']:+.2f}%); "
             f"{count_of(check['flows'], 'flow')}",
         )
-    yield from _breakdown(ranks, "Where the time went")
+    yield from breakdown_table(ranks, "Where the time went")
     yield from _kernels(summary["kernels"])
     yield from _collectives(summary["collectives"])
-
-
-def replay_screen(summary: Summary) -> Iterator[RenderableType]:
-    ranks = summary["ranks"]
-    table = new_table("", "measured", "predicted", "change")
-    for label, figure in ("Median step", "step"), ("Longest span", "span"):
-        before, after = summary[f"measured_{figure}_us"], summary[f"predicted_{figure}_us"]
-        if figure == "span" or len(step_durations_us(ranks)):
-            change = f"{after / before - 1:+.1%}" if before else "-"
-            add_row(table, label, duration(before), duration(after), change)
-    yield table
-    yield from _breakdown(ranks, "Where the time would go")
-    yield from assumption_list(summary["assumptions"])
 
 
 def _loaded(ranks: Sequence[Summary]) -> str:
@@ -54,8 +45,10 @@ def _loaded(ranks: Sequence[Summary]) -> str:
     runs = len({rank["run"] for rank in ranks})
     reasons = ", ".join(f"{n:,} {reason.replace('_', ' ')}" for reason, n in dropped.items() if n)
     repaired = sum(rank["repaired"] for rank in ranks)
+    in_jobs = sum({rank["run"]: rank["world_size"] or 0 for rank in ranks}.values())
     return (
-        count_of(len(ranks), "rank")
+        (f"{len(ranks):,} of " if in_jobs > len(ranks) else "")
+        + count_of(max(in_jobs, len(ranks)), "rank")
         + (f" in {runs} runs" if runs > 1 else "")
         + f", {count_of(sum(rank['events'] for rank in ranks), 'event')}"
         + f" ({sum(rank['device_events'] for rank in ranks):,} on devices); "
@@ -75,7 +68,7 @@ def _steps(ranks: Sequence[Summary]) -> str:
     )
 
 
-def _breakdown(ranks: Sequence[Summary], title: str) -> Iterator[RenderableType]:
+def breakdown_table(ranks: Sequence[Summary], title: str) -> Iterator[RenderableType]:
     rows = rank_rows(ranks)
     on_host = all(rank["basis"] == "host" for rank in ranks)
     notes = ["on the host: no device events"] if on_host else []
@@ -130,5 +123,9 @@ def _collectives(collectives: Sequence[Summary]) -> Iterator[RenderableType]:
     yield table
     if any(each["group_assumed"] for each in shown):
         yield Text("~ No group is recorded, so all ranks are assumed.", "dim")
+    if any(each["size_bytes"] is None for each in shown):
+        yield Text(
+            "? record_shapes=True in the profiler records sizes, outside CUDA graphs.", "dim"
+        )
     if any(each["wait_us"] is None for each in shown):
         yield Text("Where waiting is not known (one rank seen), transfer includes it.", "dim")

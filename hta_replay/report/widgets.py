@@ -18,9 +18,10 @@ def heading(title: str, note: str = "") -> Text:
 
 
 def new_table(first: str, *others: str) -> Table:
-    table = Table(first, box=None, pad_edge=False, header_style="dim")
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column(Text(printable(first)))
     for header in others:
-        table.add_column(header, justify="right", no_wrap=True)
+        table.add_column(Text(printable(header)), justify="right", no_wrap=True)
     return table
 
 

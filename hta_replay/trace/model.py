@@ -23,6 +23,9 @@ class Process:
     dropped: dict[str, int]
     repaired: int
     metadata: Metadata
+    # In a replay at another world size: that size, and how many of its ranks this one stands for
+    projected_to: int | None = None
+    stands_for: float = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -32,6 +32,14 @@ JOBS = {
 }
 
 
+def replay_at(trace, bandwidth, compute=1):
+    """The generator's transfers have no latency, so here the whole of each follows the bandwidth.
+
+    `bandwidth=` keeps NCCL's latency where one size can't tell it apart; test_network.py has that.
+    """
+    return hr.replay(trace, scale={"kernel:nccl": 1 / bandwidth, COMPUTE: compute})
+
+
 def median_step_us(trace):
     return hr.iteration_times(trace)["duration_us"].median()
 
@@ -55,7 +63,7 @@ def test_step_and_breakdown_match_the_changed_job(recorded, compute, bandwidth):
     job, trace = recorded
     changed = replace(job, compute_scale=compute, bus_gb_per_s=job.bus_gb_per_s * bandwidth)
     truth = changed.simulate()
-    predicted = hr.replay(trace, bandwidth=bandwidth, scale={COMPUTE: compute})
+    predicted = replay_at(trace, bandwidth, compute)
     assert median_step_us(predicted) == pytest.approx(truth.step_us, rel=0.003)
     for row in hr.breakdown(predicted).itertuples():
         true = truth.ranks[row.rank]
@@ -92,8 +100,7 @@ def starts_us(trace):
 
 
 @pytest.mark.parametrize("cuda_sync", [False, True])
-@pytest.mark.parametrize("what_if", [{"bandwidth": 0.1}, {"scale": {"AllReduce": 10}}])
-def test_a_slower_collective_delays_exactly_what_waits_for_it(tmp_path, cuda_sync, what_if):
+def test_a_slower_collective_delays_exactly_what_waits_for_it(tmp_path, cuda_sync):
     def script(bus_gb_per_s):
         job = Job(ranks=2, bus_gb_per_s=bus_gb_per_s)
         for host in job.threads:
@@ -109,7 +116,7 @@ def test_a_slower_collective_delays_exactly_what_waits_for_it(tmp_path, cuda_syn
     script(100).write(tmp_path / "fast", Recording(cuda_sync=cuda_sync))
     script(10).write(tmp_path / "slow")
     measured = hr.load(tmp_path / "fast")
-    predicted = starts_us(hr.replay(measured, **what_if))
+    predicted = starts_us(replay_at(measured, 0.1))
     assert predicted.to_numpy() == pytest.approx(starts_us(hr.load(tmp_path / "slow")), abs=1)
     moved = predicted[predicted != starts_us(measured)]
     assert set(moved.index) == {(0, "consumes"), (1, "consumes")}
@@ -198,7 +205,7 @@ def side_stream_copy(bandwidth, compute):
 )
 def test_other_kinds_of_job(tmp_path, script, cuda_sync, bandwidth, compute):
     script(1, 1).write(tmp_path, Recording(cuda_sync=cuda_sync))
-    predicted = hr.replay(hr.load(tmp_path), bandwidth=bandwidth, scale={COMPUTE: compute})
+    predicted = replay_at(hr.load(tmp_path), bandwidth, compute)
     truth = script(bandwidth, compute).simulate()
     assert median_step_us(predicted) == pytest.approx(truth.step_us, rel=0.01)
 
@@ -206,7 +213,7 @@ def test_other_kinds_of_job(tmp_path, script, cuda_sync, bandwidth, compute):
 def test_ranks_that_began_recording_at_different_collectives(tmp_path):
     job = DdpJob(ranks=4, steps=5, mid_run=True, jitter=0.05, slowdown={1: 1.2})
     job.write(tmp_path)
-    predicted = hr.replay(hr.load(tmp_path), bandwidth=0.25)
+    predicted = replay_at(hr.load(tmp_path), 0.25)
     assert median_step_us(predicted) == pytest.approx(
         replace(job, bus_gb_per_s=25).simulate().step_us, rel=0.003
     )
@@ -215,7 +222,7 @@ def test_ranks_that_began_recording_at_different_collectives(tmp_path):
 def test_one_rank_stands_for_the_others_and_says_so(tmp_path):
     job = DdpJob(ranks=4)
     job.write(tmp_path)
-    predicted = hr.replay(hr.load(tmp_path / "rank2.json.gz"), bandwidth=0.5)
+    predicted = replay_at(hr.load(tmp_path / "rank2.json.gz"), 0.5)
     truth = replace(job, bus_gb_per_s=50).simulate()
     assert median_step_us(predicted) == pytest.approx(truth.step_us, rel=0.003)
     assert any(text.startswith("1 of 4 ranks") for text in predicted.assumptions)
@@ -223,8 +230,8 @@ def test_one_rank_stands_for_the_others_and_says_so(tmp_path):
 
 def test_a_prediction_can_be_replayed_back(tmp_path):
     truth = DdpJob(ranks=3, slowdown={1: 1.2}).write(tmp_path)
-    there = hr.replay(hr.load(tmp_path), bandwidth=0.25)
-    assert median_step_us(hr.replay(there, bandwidth=4)) == pytest.approx(truth.step_us, rel=0.001)
+    there = replay_at(hr.load(tmp_path), 0.25)
+    assert median_step_us(replay_at(there, 4)) == pytest.approx(truth.step_us, rel=0.001)
 
 
 def test_a_faster_host_also_brings_the_first_backward_forward(tmp_path):

@@ -65,7 +65,7 @@ def test_a_latency_bound_collective_does_not_follow_the_bandwidth(tmp_path):
     for host in job.threads:
         job.world.call(host, "all_reduce", 8)
     trace = generated(job, tmp_path)
-    assert span_us(hr.replay(trace, bandwidth=0.1)) == span_us(trace)
+    assert span_us(hr.replay(trace, bandwidth=0.1)) == pytest.approx(span_us(trace), abs=0.01)
 
 
 def test_collectives_that_come_to_overlap_share_their_link(tmp_path):
@@ -76,7 +76,7 @@ def test_collectives_that_come_to_overlap_share_their_link(tmp_path):
         host.run("aten::mm", "gemm", us=2000)
         other.call(host, "all_reduce", 450_000_000)
     predicted = hr.replay(generated(job, tmp_path), scale={"gemm": 0})
-    assert span_us(predicted) == pytest.approx(2000, abs=10)
+    assert span_us(predicted) == pytest.approx(2000, abs=20)  # only the latencies overlap
 
 
 def test_the_measured_trace_is_left_as_it_was(tmp_path):

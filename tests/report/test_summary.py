@@ -21,7 +21,7 @@ def test_the_summary_holds_the_true_figures(tmp_path):
     assert collective["size_bytes"] == job.bucket_bytes
     assert collective["busbw_gbps"] == pytest.approx(job.bus_gb_per_s)
     assert summary["replay"]["measured_us"] == pytest.approx(truth.span_us)
-    assert summary["replay"]["flows"] == 4 * len(truth.collectives)
+    assert summary["replay"]["flows"] == 8 * len(truth.collectives)  # to the NVSwitch and back
 
 
 def test_waiting_is_unknown_with_one_rank(tmp_path):

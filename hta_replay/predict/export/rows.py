@@ -63,6 +63,11 @@ def kernel_rows(replay: Replay) -> pd.DataFrame:
     return kernels.assign(dst=kernels["src"])
 
 
+def collective_steps(run: Collectives) -> Ints:
+    """The number of the step that launched each collective, or -1."""
+    return _collective_labels(run)["step"].to_numpy()
+
+
 def _collective_labels(run: Collectives) -> pd.DataFrame:
     calls = run.calls
     step, backward = np.zeros((2, len(calls)), dtype=np.int64)

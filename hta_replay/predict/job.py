@@ -1,0 +1,20 @@
+"""`Job`: one run made ready for any number of replays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hta_replay.collectives.match import Collectives
+from hta_replay.graph.build import build_graph
+from hta_replay.graph.model import Graph
+from hta_replay.predict.network.calibration import Calibration, Spec, calibrate
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    run: Collectives
+    graph: Graph
+    calibration: Calibration
+
+
+def prepare(runs: Sequence[Collectives], recorded_on: Spec | None = None) -> list[Job]:
+    return [Job(run, build_graph(run), calibrate(run, recorded_on)) for run in runs]

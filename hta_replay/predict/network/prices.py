@@ -1,0 +1,113 @@
+"""What the collective model expects of each collective, with its flows routed over a fabric."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hta_replay.arrays import Flags, Floats, Ints
+from hta_replay.fabric.model import Fabric, NodeKind
+from hta_replay.fabric.routing import find_routes
+from hta_replay.flows.algorithms import ALGORITHMS
+from hta_replay.flows.batches import Batch
+from hta_replay.flows.timing import Paced, pace
+
+# Scopes: the links inside an NVLink domain, and those between domains
+LOCAL, NETWORK = 0, 1
+SCOPE_NAMES = ("nvlink", "network")
+
+MOST_RANKS = 1 << 15
+MOST_ALL_TO_ALL_RANKS = 1 << 11
+_MOST_ROUTED_FLOWS = 1 << 21
+
+
+class Prices(NamedTuple):
+    """By collective. Times are NaN for one that was in no batch."""
+
+    wire_ns: Floats  # [scope, collective]: how long it keeps that scope's busiest link
+    latency_ns: Floats  # the rest: hops, and filling the pipeline
+    hops_ns: Floats  # the latency of an empty call
+    algorithm: NDArray[np.object_]
+    flows: Ints
+
+    @property
+    def known(self) -> Flags:
+        return ~np.isnan(self.latency_ns)
+
+    @property
+    def slowest_ns(self) -> Floats:
+        return np.asarray(self.wire_ns.max(axis=0))
+
+    @property
+    def scope(self) -> Ints:
+        return np.where(self.wire_ns[NETWORK] > 0, NETWORK, LOCAL)
+
+
+def can_price(batch: Batch) -> bool:
+    most = MOST_ALL_TO_ALL_RANKS if batch.operation == "all_to_all" else MOST_RANKS
+    return len(batch.ranks) <= most and batch.ranks.max() < MOST_RANKS
+
+
+def price(batches: Sequence[Batch], collectives: int, fabric: Fabric, world_size: int) -> Prices:
+    prices = Prices(
+        wire_ns=np.full((2, collectives), np.nan),
+        latency_ns=np.full(collectives, np.nan),
+        hops_ns=np.full(collectives, np.nan),
+        algorithm=np.full(collectives, "", dtype=object),
+        flows=np.zeros(collectives, dtype=np.int64),
+    )
+    for batch in batches:
+        # Gloo, the only library on plain TCP, has rings and direct sends.
+        forced = ALGORITHMS[batch.operation][0] if fabric.hardware.network == "tcp" else None
+        twins = _twin_offsets(batch, min(world_size, len(fabric.gpu_nodes)))
+        arguments = batch.operation, batch.ranks, batch.size_bytes, fabric
+        for paced in pace(*arguments, algorithm=forced, splits=batch.splits):
+            own, size = batch.collectives[paced.calls], batch.size_bytes[paced.calls]
+            prices.wire_ns[:, own] = np.outer(_ns_per_byte(paced, fabric, twins), size)
+            prices.latency_ns[own] = paced.cost.latency_ns(size)
+            prices.hops_ns[own] = paced.cost.hops_ns
+            prices.algorithm[own] = paced.method.algorithm
+            prices.flows[own] = len(paced.connections.source)
+    return prices
+
+
+def network_links(fabric: Fabric) -> Flags:
+    on_switch = fabric.node_kind == NodeKind.SWITCH
+    return np.asarray(on_switch[fabric.link_from] | on_switch[fabric.link_to])
+
+
+def _twin_offsets(batch: Batch, world_size: int) -> Ints:
+    """How far from this group lie the others like it, which send at the same time. 0 is itself."""
+    first, stride = batch.ranks.min(), abs(batch.ranks[1] - batch.ranks[0])
+    block = stride * len(batch.ranks)
+    if batch.operation == "send":
+        offsets = np.arange(stride) - first % stride
+    elif (np.diff(batch.ranks) == stride).all() and not world_size % block:
+        offsets = np.add.outer(np.arange(0, world_size, block), np.arange(stride)).ravel() - first
+    else:
+        offsets = np.zeros(1, dtype=np.int64)
+    fitting = offsets[(offsets >= -first) & (offsets < world_size - batch.ranks.max())]
+    return np.asarray(fitting[np.argsort(abs(fitting), kind="stable")] if 0 in fitting else [0])
+
+
+def _ns_per_byte(paced: Paced, fabric: Fabric, twins: Ints) -> Floats:
+    """By scope. A call is as slow as its fullest link, where its twins' flows count too."""
+    sent, cost = paced.connections, paced.cost
+    share = sent.share * np.where(sent.crosses, cost.network_bytes, cost.local_bytes)
+    others = twins[1 : _MOST_ROUTED_FLOWS // max(int(sent.crosses.sum()), 1)]
+    gpus = fabric.gpu_nodes
+    source, destination = (
+        np.append(ends, gpus[np.add.outer(others, np.searchsorted(gpus, ends[sent.crosses]))])
+        for ends in (sent.source, sent.destination)
+    )
+    routes = find_routes(fabric, source, destination)
+    shares = np.append(share, np.tile(share[sent.crosses], len(others)))
+    load = np.bincount(routes.hop_link, shares[routes.hop_flow], len(fabric.link_from))
+    used = routes.hop_link[: routes.first_hop[len(share)]]
+    by_scope = np.zeros(2)
+    scope = np.where(network_links(fabric)[used], NETWORK, LOCAL)
+    np.maximum.at(by_scope, scope, load[used] / fabric.bytes_per_ns[used])
+    # Limits of NCCL's own, such as LL's, count against the busiest links.
+    by_scope[by_scope.argmax()] = max(by_scope.max(), cost.ns_per_byte)
+    return by_scope

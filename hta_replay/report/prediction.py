@@ -1,0 +1,127 @@
+"""The results of `replay` as plain data, which is what `--json` prints, and sweeps of them."""
+
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+import pandas as pd
+
+from hta_replay.analysis.breakdown import gpu_hours
+from hta_replay.collectives.match import match_collectives
+from hta_replay.errors import InputError, TraceWarning
+from hta_replay.predict.job import Job, prepare
+from hta_replay.predict.network.fit_table import describe_fits
+from hta_replay.predict.replay import predict
+from hta_replay.predict.spread import step_range_us
+from hta_replay.predict.what_if import WhatIf
+from hta_replay.report.summary import SCHEMA, Summary, longest_span_us, rank_summaries, step_us
+from hta_replay.trace.model import Trace
+
+MOST_SWEEP_POINTS = 256
+_BY_KEY = ("scale", "slow_ranks", "slow_links")
+_FIGURES = ("measured_step_us", "predicted_step_us", "predicted_low_us", "predicted_high_us")
+
+
+def sweep(
+    trace: Trace, *, recorded_on: str | os.PathLike[str] | None = None, **changes: Any
+) -> pd.DataFrame:
+    """Predicted step times for every combination of `replay`'s keywords, each a value or a list.
+
+    In `scale`, `slow_ranks` and `slow_links`, each factor can be a list. There is a column for
+    each list, and `measured_step_us`, `predicted_step_us`, `predicted_low_us`, `predicted_high_us`
+    and `assumptions`. `attrs["calibration"]` is the fit.
+    """
+    points = combinations(changes)
+    summary, _ = summarize_sweep(trace, points, recorded_on)
+    for notice in summary["warnings"]:
+        if notice not in trace.warnings:
+            warnings.warn(notice, TraceWarning, stacklevel=2)
+    results = summary.get("sweep", [summary | {"varied": {}}])
+    table = pd.DataFrame(
+        [
+            each["varied"] | {key: each[key] for key in (*_FIGURES, "assumptions")}
+            for each in results
+        ]
+    )
+    table.attrs["calibration"] = summary["calibration"]
+    return table
+
+
+def combinations(changes: Mapping[str, Any]) -> list[tuple[Summary, WhatIf]]:
+    """Each what-if, with its values of the options that have several."""
+    if unknown := set(changes) - {field.name for field in fields(WhatIf)}:
+        raise InputError(f"There is no what-if {min(unknown)!r}; they are the keywords of replay.")
+    axes = {(name, None): _listed(value) for name, value in changes.items() if name not in _BY_KEY}
+    for name in _BY_KEY:
+        axes |= {(name, key): _listed(value) for key, value in (changes.get(name) or {}).items()}
+    if not 0 < (count := math.prod(map(len, axes.values()))) <= MOST_SWEEP_POINTS:
+        raise InputError(f"That makes {count:,} replays, and a sweep has 1 to {MOST_SWEEP_POINTS}.")
+    points = []
+    for values in itertools.product(*axes.values()):
+        keywords: dict[str, Any] = {name: {} for name in _BY_KEY}
+        varied = {}
+        for ((name, key), all_values), value in zip(axes.items(), values, strict=True):
+            keywords[name] = value if key is None else keywords[name] | {key: value}
+            if len(all_values) > 1:
+                varied[name if key is None else f"{name}[{key}]"] = _plain(value)
+        points.append((varied, WhatIf(**keywords)))
+    return points
+
+
+def summarize_sweep(
+    trace: Trace,
+    points: Sequence[tuple[Summary, WhatIf]],
+    recorded_on: str | os.PathLike[str] | None,
+) -> tuple[Summary, Trace]:
+    """The first point's summary, with all under "sweep" if there are more; and the last trace."""
+    jobs = prepare(match_collectives(trace), recorded_on)
+    measured, results = rank_summaries(trace), []
+    for varied, what_if in points:
+        result, predicted = _summarize(trace, measured, jobs, what_if)
+        results.append({"varied": varied} | result)
+    summary = {
+        "schema": SCHEMA,
+        **{key: value for key, value in results[0].items() if key != "varied"},
+        "calibration": [fit for job in jobs for fit in describe_fits(job)],
+        "warnings": list(dict.fromkeys(text for each in results for text in each["warnings"])),
+    }
+    return summary | {"sweep": results} if len(results) > 1 else summary, predicted
+
+
+def _summarize(
+    trace: Trace, measured: Sequence[Summary], jobs: Sequence[Job], what_if: WhatIf
+) -> tuple[Summary, Trace]:
+    predicted, replays = predict(trace, jobs, what_if)
+    ranks = rank_summaries(predicted)
+    step, (low, high) = step_us(ranks), step_range_us(replays)
+    unchanged = asdict(WhatIf())
+    return {
+        "what_if": {k: _plain(v) for k, v in asdict(what_if).items() if v != unchanged[k]},
+        "world_size": what_if.world_size or max(job.run.world_size for job in jobs),
+        "measured_step_us": step_us(measured),
+        "predicted_step_us": step,
+        "predicted_low_us": min(low, step),
+        "predicted_high_us": max(high, step),
+        "measured_span_us": longest_span_us(measured),
+        "predicted_span_us": longest_span_us(ranks),
+        "gpu_hours": gpu_hours(predicted),
+        "ranks": ranks,
+        "assumptions": list(predicted.assumptions),
+        "warnings": list(predicted.warnings),
+    }, predicted
+
+
+def _listed(value: Any) -> list[Any]:
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    return list(value) if several else [value]
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return "inf" if value == math.inf else value

@@ -1,0 +1,90 @@
+"""A prediction, or a sweep of them, as text."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from hta_replay.report.summary import Summary, step_durations_us
+from hta_replay.report.terminal import breakdown_table
+from hta_replay.report.text import byte_size, duration, significant
+from hta_replay.report.widgets import add_row, assumption_list, heading, new_table
+
+_FITS_SHOWN = 4
+_SIZES_SHOWN = 5
+_USES_THE_FIT = {"bandwidth", "nvlink_bandwidth", "network_bandwidth", "fabric", "world_size"}
+
+
+def prediction_screen(summary: Summary) -> Iterator[RenderableType]:
+    points = summary.get("sweep", [summary])
+    yield from _sweep(points) if len(points) > 1 else _single(summary)
+    asked = {name for point in points for name in point["what_if"]}
+    if not asked or asked & {*_USES_THE_FIT, "slow_links", "comm"}:
+        yield from _fits(summary["calibration"])
+    yield from assumption_list(_assumptions(points))
+
+
+def _single(summary: Summary) -> Iterator[RenderableType]:
+    table = new_table("", "measured", "predicted", "change", "range")
+    stepped = bool(len(step_durations_us(summary["ranks"])))
+    if stepped:
+        add_row(table, "Median step", *_compared(summary, "step"), _range(summary))
+    add_row(table, "Longest span", *_compared(summary, "span"), "" if stepped else _range(summary))
+    yield table
+    yield from breakdown_table(summary["ranks"], "Where the time would go")
+
+
+def _sweep(points: Sequence[Summary]) -> Iterator[RenderableType]:
+    figure = "Median step" if len(step_durations_us(points[0]["ranks"])) else "Longest span"
+    yield Text(f"{figure}, measured: {duration(points[0]['measured_step_us'])}\n")
+    names = [name.replace("_", " ") for name in points[0]["varied"]]
+    table = new_table(*names, "predicted", "change", "range", "exposed comm")
+    for point in points:
+        values = [f"{v:g}" if isinstance(v, float) else str(v) for v in point["varied"].values()]
+        exposed = fmean(r["exposed_comm_us"] / (r["span_us"] or 1) for r in point["ranks"])
+        add_row(table, *values, *_compared(point, "step")[1:], _range(point), f"{exposed:.1%}")
+    yield table
+
+
+def _compared(summary: Summary, figure: str) -> tuple[str, str, str]:
+    before, after = summary[f"measured_{figure}_us"], summary[f"predicted_{figure}_us"]
+    return duration(before), duration(after), f"{after / before - 1:+.1%}" if before else "-"
+
+
+def _range(summary: Summary) -> str:
+    return f"{duration(summary['predicted_low_us'])} to {duration(summary['predicted_high_us'])}"
+
+
+def _fits(fits: Sequence[Summary]) -> Iterator[RenderableType]:
+    if not fits:
+        return
+    more = f"; --json has {len(fits) - _FITS_SHOWN:,} more" if len(fits) > _FITS_SHOWN else ""
+    yield heading(
+        "Fit to the measured transfers", f"bus bandwidth, on {fits[0]['recorded_on']}{more}"
+    )
+    table = new_table(
+        "operation", "links", "ranks", "GB/s", "of model", "latency", "size", "off by"
+    )
+    for fit in fits[:_FITS_SHOWN]:
+        cells = [
+            fit["operation"],
+            fit["links"],
+            f"{fit['group_size']:,}",
+            significant(fit["busbw_gbps"]) if fit["busbw_gbps"] else "-",
+            f"{fit['of_model_pct']:.0f}%" if fit["of_model_pct"] else "-",
+            ("" if fit["latency_fitted"] else "~") + duration(fit["latency_us"]),
+        ]
+        for size in fit["sizes"][-_SIZES_SHOWN:]:
+            residual = f"{round(size['residual_pct'], 1) + 0:+.1f}%"
+            add_row(table, *cells, byte_size(size["size_bytes"]), residual)
+            cells = [""] * len(cells)
+    yield table
+    if not all(fit["latency_fitted"] for fit in fits[:_FITS_SHOWN]):
+        yield Text("~ The sizes are too alike to fit a latency, so it is the model's.", "dim")
+
+
+def _assumptions(points: Sequence[Summary]) -> list[str]:
+    """Those of the last point stand for all; the ones that vary are marked."""
+    *others, last = (point["assumptions"] for point in points)
+    return [t if all(t in each for each in others) else f"Last row: {t}" for t in last]
