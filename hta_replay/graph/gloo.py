@@ -16,6 +16,7 @@ from hta_replay.trace.model import ProcessEvents
 _NEEDS_RESULT = re.compile(r"copy_bucket_to_grad|^Optimizer\.step")
 _LEAST_BLOCKED_NS = 1_000_000
 _MOST_WAKE_UP_NS = 2_000_000
+_MOST_PREEMPTED_NS = 20_000_000
 
 
 def gloo_dependencies(events: ProcessEvents, lanes: Lanes, main_thread: int) -> list[Dependencies]:
@@ -76,8 +77,28 @@ def _for_results(
         in_pause & (synchronous | blocked), resumes, pick(uses_at, np.searchsorted(uses_at, done))
     )
     found = woken_at >= done
-    woken_at = woken_at[found]
+    uses_soon = np.searchsorted(uses_at, start + _MOST_WAKE_UP_NS) > np.searchsorted(uses_at, start)
+    unexplained = (uses_soon & ~np.isin(start, resumes[in_pause & blocked]))[1:]
+    waker, woken_nearby = _woken_off_time(
+        lanes, calls, end[:-1][unexplained], start[1:][unexplained]
+    )
+    woken_at = np.append(woken_at[found], woken_nearby)
     work = np.searchsorted(start, woken_at, side="right") - 1
     since = np.where((start[work] == woken_at) & (work > 0), end[work - 1], woken_at)
     wakes = on(main_thread, woken_at)
-    return Dependencies(EdgeKind.WORKER_WAKES_HOST, items(calls[found]), wakes, since)
+    wakers = items(np.append(calls[found], waker))
+    return Dependencies(EdgeKind.WORKER_WAKES_HOST, wakers, wakes, since)
+
+
+def _woken_off_time(lanes: Lanes, calls: Ints, paused: Ints, resumes: Ints) -> tuple[Ints, Ints]:
+    """Of these pauses before a use, those that end near a call's end, and that call.
+
+    On a busy host, the main thread gets a core late, or takes the worker's before its event ends.
+    """
+    by_end = calls[np.argsort(lanes.end[calls])]
+    ends = lanes.end[by_end]
+    waker = by_end[np.searchsorted(ends[:-1] + np.diff(ends) // 2, resumes)]
+    off_ns = abs(lanes.end[waker] - resumes)
+    fits = (resumes - paused > _LEAST_BLOCKED_NS) & (lanes.start[waker] < resumes)
+    fits &= off_ns < np.minimum(_MOST_PREEMPTED_NS, (resumes - paused) // 2)
+    return waker[fits], resumes[fits]
