@@ -12,8 +12,8 @@ from hta_replay.fabric.model import MOST_GPUS
 from hta_replay.flows.algorithms import ALGORITHMS
 from hta_replay.trace.kinds import Kind
 
+_ENDS = ("source", "destination")
 _POINT_TO_POINT = ("send", "recv")
-# A batch of sends and receives says nothing of its peers, and a barrier moves no data.
 _IN_GROUPS = [name for name in ALGORITHMS if name not in (*_POINT_TO_POINT, "send_recv", "barrier")]
 
 
@@ -23,7 +23,9 @@ class Batch(NamedTuple):
     ranks: Ints  # ascending; of a send, its source and then its destination
     collectives: Ints
     size_bytes: Floats
-    splits: Floats | None = None  # of an uneven all-to-all: what each rank sends to each
+    # The run's `splits` has their exact bytes. `size_bytes` is then that of an even all-to-all
+    # with as busy a rank, or that of the largest send in a batch of sends and receives.
+    has_splits: bool = False
 
 
 def on_gloo(run: Collectives) -> bool:
@@ -35,30 +37,45 @@ def batches_of(run: Collectives) -> list[Batch]:
     """Left out are those without a size or known ranks, and those fused with compute."""
     carried = Kind.HOST_COMMUNICATION if on_gloo(run) else Kind.COMMUNICATION
     sized = run.table[(run.table["kind"] == carried) & (run.table["size_bytes"] > 0)]
+    sized = sized.assign(has_splits=sized.index.isin(run.splits["collective"]))
     found = (*_in_groups(run, sized), *_between_pairs(run, sized))
     return [batch for batch in found if 0 <= batch.ranks.min() < batch.ranks.max() < MOST_GPUS]
 
 
 def _in_groups(run: Collectives, sized: pd.DataFrame) -> Iterator[Batch]:
-    alike: Any = sized[sized["operation"].isin(_IN_GROUPS)].groupby(["operation", "group"])
-    for (operation, group), rows in alike:
+    in_groups = sized[sized["operation"].isin(_IN_GROUPS)]
+    alike: Any = in_groups.groupby(["operation", "group", "has_splits"])
+    for (operation, group, has_splits), rows in alike:
         if 1 < len(run.groups[group].ranks) <= MOST_GPUS:
             ranks = np.unique(run.groups[group].ranks)
-            yield Batch(operation, group, ranks, *_numbers_and_sizes(rows))
+            numbers, sizes = _numbers_and_sizes(rows)
+            if has_splits:
+                sizes = _busiest_rank_bytes(run.splits, numbers) * len(ranks) / (len(ranks) - 1)
+            yield Batch(operation, group, ranks, numbers, sizes, has_splits)
+
+
+def _busiest_rank_bytes(splits: pd.DataFrame, collectives: Ints) -> Floats:
+    ends = (splits.groupby(["collective", end])["bytes"].sum() for end in _ENDS)
+    most = pd.concat([each.groupby("collective").max() for each in ends], axis=1).max(axis=1)
+    return most.reindex(collectives).to_numpy(dtype=np.float64)
 
 
 def _between_pairs(run: Collectives, sized: pd.DataFrame) -> Iterator[Batch]:
     calls = run.calls[run.calls["operation"].isin(_POINT_TO_POINT) & (run.calls["peer"] >= 0)]
-    calls = calls.drop_duplicates("collective").set_index("collective")
+    if calls.empty and run.splits.empty:
+        return
     sends = calls["operation"] == "send"
-    source, destination = (
-        calls["rank"].where(mine, calls["peer"]).rename(name)
-        for name, mine in (("source", sends), ("destination", ~sends))
+    single = calls[["collective"]].assign(
+        source=calls["rank"].where(sends, calls["peer"]),
+        destination=calls["peer"].where(sends, calls["rank"]),
     )
-    pairs = pd.concat([sized, source, destination], axis=1, join="inner")
-    alike: Any = pairs.groupby(["group", "source", "destination"])
-    for (group, *ends), rows in alike:
-        yield Batch("send", group, np.array(ends), *_numbers_and_sizes(rows))
+    legs = pd.concat([run.splits.sort_values("bytes", ascending=False), single])
+    legs = legs.drop_duplicates("collective").set_index("collective")
+    pairs = sized[~sized["operation"].isin(_IN_GROUPS)].join(legs, how="inner")
+    pairs["size_bytes"] = pairs["bytes"].fillna(pairs["size_bytes"])
+    alike: Any = pairs.groupby(["group", "has_splits", *_ENDS])
+    for (group, has_splits, *ends), rows in alike:
+        yield Batch("send", group, np.array(ends), *_numbers_and_sizes(rows), has_splits)
 
 
 def _numbers_and_sizes(rows: pd.DataFrame) -> tuple[Ints, Floats]:

@@ -61,7 +61,7 @@ NETWORKS = {
     "roce": Network(0.95, 3, 1),
     "efa": Network(0.96, 20, 4, ll_gbps=(12, 8)),
     "slingshot": Network(0.93, 0.5, 9, ll_gbps=(2, 2), ll128=False),
-    "tcp": Network(0.9, 30, 10, ll_gbps=(2, 2), ll128=False),
+    "tcp": Network(0.94, 30, 10, ll_gbps=(2, 2), ll128=False),
 }
 
 # The networks on which each GPU has a measured table; "" is one domain.

@@ -61,7 +61,8 @@ def _about_ranks(job: Job) -> Iterator[str]:
     if len(run.processes) < run.world_size:
         yield (
             f"{len(run.processes)} of {run.world_size:,} ranks were loaded. The others are taken "
-            "to behave like them, and time spent waiting for those counts as transfer."
+            "to behave like them, and time spent waiting for those counts as transfer, so the "
+            "gain from a faster network is an upper bound."
         )
     if assumed := sum(run.table["group"].map(lambda group: run.groups[group].assumed)):
         yield f"{count_of(assumed, 'collective')} without a group: taken to span all ranks."

@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hta_replay.arrays import Ints
+from hta_replay.analysis.pace import device_step_us
 from hta_replay.predict.job import Job
 from hta_replay.predict.network.prices import SCOPE_NAMES
 from hta_replay.predict.network.unpriced import unpriced_share
 from hta_replay.predict.scenario import Scenario
 from hta_replay.predict.what_if import Scaling, WhatIf
 from hta_replay.trace.kinds import Kind
-from hta_replay.trace.links import call_with, device_work, pick, step_marks
-from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
+from hta_replay.trace.links import device_work, step_marks
+from hta_replay.trace.model import Trace, events_by_process
 
 _NOTABLE_SHARE = 0.05
-_LIKELY_EFFICIENCY = (0.4, 1.25)
+_NOTABLE_LAG = 0.02  # of a step
+_LEAST_LIKELY_EFFICIENCY = 0.4
 
 
 def about_question(
@@ -29,11 +30,10 @@ def about_question(
         yield "The trace has no collectives, so the network changes nothing."
     if len(jobs) > 1:
         yield f"The step time is the median over {len(jobs)} runs. Load one run to get its own."
-    pairs = zip(events_by_process(measured), events_by_process(predicted), strict=True)
-    if not what_if.changes_nothing and any(_steps_miss_the_change(*pair) for pair in pairs):
+    if not what_if.changes_nothing and _steps_miss_the_change(measured, predicted):
         yield (
             "The host does not wait for the device in each step, so the step time, which is the "
-            "host's, misses part of the change. Go by the device span, or record with a "
+            "host's, misses part of the change. Go by the device step, or record with a "
             "synchronize() at the end of each step."
         )
 
@@ -46,6 +46,11 @@ def about_run(scenario: Scenario, what_if: WhatIf) -> Iterator[str]:
         yield from scenario.target.fabric.notices
     if not what_if.changes_nothing:
         yield from _about_unexplained(job)
+    if job.graph.unknown_waits and (scenario.transfers.ratio > 1).any():
+        yield (
+            f"Nothing in the trace shows which work needs {job.graph.unknown_waits:,} of its "
+            "collectives, so slower transfers may cost more than predicted."
+        )
     if scenario.target.prices is not job.calibration.prices:
         yield from _about_fit(job)
     if what_if.uses_model and (share := unpriced_share(job.run, job.calibration)) > _NOTABLE_SHARE:
@@ -66,13 +71,13 @@ def _about_pattern(trace: Trace, scaling: Scaling) -> Iterator[str]:
 
 
 def _about_fit(job: Job) -> Iterator[str]:
-    calibration, (least, most) = job.calibration, _LIKELY_EFFICIENCY
+    calibration = job.calibration
     for scope, stretch in zip(SCOPE_NAMES, calibration.stretch.tolist(), strict=True):
-        if calibration.guessed and stretch > 0 and not least < 1 / stretch < most:
+        if calibration.guessed and stretch > 0 and 1 / stretch < _LEAST_LIKELY_EFFICIENCY:
             yield (
                 f"Transfers over {scope} links ran at {1 / stretch:.0%} of what the guessed "
-                f"fabric, {calibration.fabric.name}, would give, and the prediction keeps that "
-                "share. If the job ran on another, name it with --recorded-on."
+                f"fabric, {calibration.fabric.name}, would give, and on such links the "
+                "prediction keeps that share. If the job ran on another, say --recorded-on."
             )
 
 
@@ -87,23 +92,13 @@ def _about_unexplained(job: Job) -> Iterator[str]:
         )
 
 
-def _steps_miss_the_change(measured: ProcessEvents, predicted: ProcessEvents) -> bool:
-    """Whether the device falls behind the host, or catches up, at another pace than measured."""
-    steps = step_marks(measured)
-    if not len(steps) or not len(device_work(measured)):
-        return False
-    change = _backlog_ns(predicted) - _backlog_ns(measured)
-    # The last step is left out where others remain: stopping the profiler waits for the device.
-    per_step = (change[-2] - change[0]) / (len(steps) - 2) if len(steps) > 2 else change[0]
-    return bool(abs(per_step) > _NOTABLE_SHARE * np.median(measured.duration[steps]))
-
-
-def _backlog_ns(events: ProcessEvents) -> Ints:
-    """How long the device works on after each step's end, on what was launched by then."""
-    work, step_end = device_work(events), events.end(step_marks(events))
-    launch = call_with(events, events.correlation[work])
-    work, launch = work[launch >= 0], launch[launch >= 0]
-    order = np.argsort(launch)
-    reach = np.maximum.accumulate(events.end(work[order]))
-    done = pick(reach, np.searchsorted(events.start[launch[order]], step_end) - 1)
-    return np.asarray(np.maximum(done - step_end, 0))
+def _steps_miss_the_change(measured: Trace, predicted: Trace) -> bool:
+    """Whether the device's step changes by another amount than the host's."""
+    lags = []
+    for trace in measured, predicted:
+        processes = events_by_process(trace)
+        host = np.concatenate([events.duration[step_marks(events)] for events in processes])
+        if (device_us := device_step_us(processes)) is None:
+            return False
+        lags.append(1000 * device_us - np.median(host))
+    return bool(abs(lags[1] - lags[0]) > _NOTABLE_LAG * np.median(host))

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from hta_replay.analysis.breakdown import gpu_hours
+from hta_replay.analysis.pace import device_step_us
 from hta_replay.collectives.match import match_collectives
 from hta_replay.errors import InputError, TraceWarning
 from hta_replay.predict.job import Job, prepare
@@ -19,11 +20,17 @@ from hta_replay.predict.replay import predict
 from hta_replay.predict.spread import step_range_us
 from hta_replay.predict.what_if import WhatIf
 from hta_replay.report.summary import SCHEMA, Summary, longest_span_us, rank_summaries, step_us
-from hta_replay.trace.model import Trace
+from hta_replay.trace.model import Trace, events_by_process
 
 MOST_SWEEP_POINTS = 256
 _BY_KEY = ("scale", "slow_ranks", "slow_links")
-_FIGURES = ("measured_step_us", "predicted_step_us", "predicted_low_us", "predicted_high_us")
+_FIGURES = (
+    "measured_step_us",
+    "predicted_step_us",
+    "predicted_low_us",
+    "predicted_high_us",
+    "predicted_device_step_us",
+)
 
 
 def sweep(
@@ -32,8 +39,8 @@ def sweep(
     """Predicted step times for every combination of `replay`'s keywords, each a value or a list.
 
     In `scale`, `slow_ranks` and `slow_links`, each factor can be a list. There is a column for
-    each list, and `measured_step_us`, `predicted_step_us`, `predicted_low_us`, `predicted_high_us`
-    and `assumptions`. `attrs["calibration"]` is the fit.
+    each list, and `measured_step_us`, `predicted_step_us`, `predicted_low_us`, `predicted_high_us`,
+    `predicted_device_step_us` and `assumptions`. `attrs["calibration"]` is the fit.
     """
     points = combinations(changes)
     summary, _ = summarize_sweep(trace, points, recorded_on)
@@ -98,14 +105,18 @@ def _summarize(
     predicted, replays = predict(trace, jobs, what_if)
     ranks = rank_summaries(predicted)
     step, (low, high) = step_us(ranks), step_range_us(replays)
+    on_device = [device_step_us(events_by_process(each)) for each in (trace, predicted)]
+    steps = [step, low, high, on_device[1] or step]
     unchanged = asdict(WhatIf())
     return {
         "what_if": {k: _plain(v) for k, v in asdict(what_if).items() if v != unchanged[k]},
         "world_size": what_if.world_size or max(job.run.world_size for job in jobs),
         "measured_step_us": step_us(measured),
         "predicted_step_us": step,
-        "predicted_low_us": min(low, step),
-        "predicted_high_us": max(high, step),
+        "predicted_low_us": min(steps),
+        "predicted_high_us": max(steps),
+        "measured_device_step_us": on_device[0],
+        "predicted_device_step_us": on_device[1],
         "measured_span_us": longest_span_us(measured),
         "predicted_span_us": longest_span_us(ranks),
         "gpu_hours": gpu_hours(predicted),

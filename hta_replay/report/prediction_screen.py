@@ -30,6 +30,8 @@ def _single(summary: Summary) -> Iterator[RenderableType]:
     stepped = bool(len(step_durations_us(summary["ranks"])))
     if stepped:
         add_row(table, "Median step", *_compared(summary, "step"), _range(summary))
+    if _device_differs(summary):
+        add_row(table, "Device step", *_compared(summary, "device_step"), "")
     add_row(table, "Longest span", *_compared(summary, "span"), "" if stepped else _range(summary))
     yield table
     yield from breakdown_table(summary["ranks"], "Where the time would go")
@@ -39,12 +41,23 @@ def _sweep(points: Sequence[Summary]) -> Iterator[RenderableType]:
     figure = "Median step" if len(step_durations_us(points[0]["ranks"])) else "Longest span"
     yield Text(f"{figure}, measured: {duration(points[0]['measured_step_us'])}\n")
     names = [name.replace("_", " ") for name in points[0]["varied"]]
-    table = new_table(*names, "predicted", "change", "range", "exposed comm")
+    on_device = ["device step"] * any(map(_device_differs, points))
+    table = new_table(*names, "predicted", "change", "range", *on_device, "exposed comm")
     for point in points:
         values = [f"{v:g}" if isinstance(v, float) else str(v) for v in point["varied"].values()]
         exposed = fmean(r["exposed_comm_us"] / (r["span_us"] or 1) for r in point["ranks"])
-        add_row(table, *values, *_compared(point, "step")[1:], _range(point), f"{exposed:.1%}")
+        device = [duration(point["predicted_device_step_us"]) for _ in on_device]
+        step = *_compared(point, "step")[1:], _range(point)
+        add_row(table, *values, *step, *device, f"{exposed:.1%}")
     yield table
+
+
+def _device_differs(summary: Summary) -> bool:
+    return any(
+        device is not None and abs(device - summary[f"{which}_step_us"]) > 0.02 * device
+        for which in ("measured", "predicted")
+        for device in [summary[f"{which}_device_step_us"]]
+    )
 
 
 def _compared(summary: Summary, figure: str) -> tuple[str, str, str]:

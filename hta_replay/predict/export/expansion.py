@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.arrays import Ints
+from hta_replay.collectives.match import Collectives
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 from hta_replay.flows.algorithms import ALGORITHMS, flow_count, pattern
-from hta_replay.flows.batches import Batch
+from hta_replay.flows.batches import Batch, on_gloo
 from hta_replay.flows.pattern import Pattern
 from hta_replay.flows.tuning import choose
 
@@ -38,14 +39,13 @@ class _Alike(NamedTuple):
             "ranks": self.batch.ranks,
             "fabric": fabric,
             "stepwise": stepwise,
-            "splits": self.batch.splits,
             "switch_ends": False,  # another fabric would number its NVSwitches differently
             "size_bytes": float(np.median(self.batch.size_bytes)),
         }
 
 
-def expand(batches: Sequence[Batch], fabric: Fabric, on_gloo: bool, max_flows: int) -> Expansion:
-    kinds = [alike for batch in batches for alike in _by_pattern(batch, fabric, on_gloo)]
+def expand(run: Collectives, batches: Sequence[Batch], fabric: Fabric, max_flows: int) -> Expansion:
+    kinds = [alike for batch in batches for alike in _by_pattern(batch, fabric, on_gloo(run))]
 
     def count(stepwise: bool) -> int:
         each = (flow_count(**kind.arguments(fabric, stepwise)) for kind in kinds)
@@ -61,7 +61,9 @@ def expand(batches: Sequence[Batch], fabric: Fabric, on_gloo: bool, max_flows: i
     edges, first = [np.zeros((2, 0), dtype=np.int64)], 0
     for kind in kinds:
         made = pattern(**kind.arguments(fabric, stepwise))
-        tables.append(_repeated(made, kind.batch).assign(algorithm=kind.algorithm))
+        table = _repeated(made, kind.batch)
+        table = _with_splits(table, run, fabric) if kind.batch.has_splits else table
+        tables.append(table.assign(algorithm=kind.algorithm))
         firsts = first + len(made.source) * np.arange(len(kind.batch.collectives))
         pairs = np.stack((made.parent, made.child))
         edges.append((pairs[:, None, :] + firsts[:, None]).reshape(2, -1))
@@ -70,8 +72,8 @@ def expand(batches: Sequence[Batch], fabric: Fabric, on_gloo: bool, max_flows: i
     return Expansion(pd.concat(tables, ignore_index=True), parent, child, stepwise)
 
 
-def _by_pattern(batch: Batch, fabric: Fabric, on_gloo: bool) -> Iterator[_Alike]:
-    forced = ALGORITHMS[batch.operation][0] if on_gloo else None
+def _by_pattern(batch: Batch, fabric: Fabric, plain: bool) -> Iterator[_Alike]:
+    forced = ALGORITHMS[batch.operation][0] if plain or batch.has_splits else None
     chosen = choose(
         batch.operation, batch.ranks, batch.size_bytes, fabric, allow_nvls=False, algorithm=forced
     )
@@ -101,3 +103,19 @@ def _repeated(made: Pattern, batch: Batch) -> pd.DataFrame:
         },
         dtype=np.int64,
     )
+
+
+def _with_splits(even: pd.DataFrame, run: Collectives, fabric: Fabric) -> pd.DataFrame:
+    """Direct flows, with those of the loaded ranks as they were recorded."""
+    splits, nodes = run.splits[run.splits["collective"].isin(even["collective"])], fabric.gpu_nodes
+    recorded = pd.DataFrame(
+        {
+            "collective": splits["collective"].to_numpy(),
+            "src": nodes[splits["source"]],
+            "dst": nodes[splits["destination"]],
+            "size_bytes": splits["bytes"].to_numpy(dtype=np.int64),
+            "chunk_count": 1,
+        }
+    ).reindex(columns=even.columns, fill_value=0)
+    loaded = nodes[[events.process.rank for events in run.processes]]
+    return pd.concat([even[~even["src"].isin(loaded)], recorded], ignore_index=True)

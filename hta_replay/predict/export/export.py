@@ -20,10 +20,9 @@ from hta_replay.predict.export.expansion import expand
 from hta_replay.predict.export.groups_file import groups_path, write_groups
 from hta_replay.predict.export.records import build_records
 from hta_replay.predict.export.uncalibrated import Replay, replay_uncalibrated
+from hta_replay.predict.refusals import HOW_TO_RECORD_SIZES
 from hta_replay.trace.model import Trace
 from hta_replay.trace.notices import count_of
-
-_HOW_TO_RECORD_SIZES = "record_shapes=True in the profiler records sizes, except inside CUDA graphs"
 
 
 def export_flows(
@@ -42,9 +41,13 @@ def export_flows(
     path, run = Path(path), _only_run(trace)
     with_kernels = path.suffix.lower() in (".parquet", ".csv")
     batches = batches_of(run)
-    gpus = max(gpus_needed(batches), *(events.process.rank + 1 for events in run.processes))
+    ranks = [
+        *(events.process.rank for events in run.processes),
+        *run.splits["destination"].unique(),
+    ]
+    gpus = max(gpus_needed(batches), int(max(ranks)) + 1)
     opened = open_fabric(fabric or guess_fabric(run), gpus)
-    expansion = expand(batches, opened, on_gloo(run), max_flows)
+    expansion = expand(run, batches, opened, max_flows)
     replay = replay_uncalibrated(run, build_graph(run), opened, expansion)
     records, end_ns = build_records(replay, with_kernels)
     if records.table.empty:
@@ -82,7 +85,7 @@ def _only_run(trace: Trace) -> Collectives:
 def _nothing_to_write(run: Collectives, with_kernels: bool) -> str:
     cause = (
         f"None of the trace's {count_of(len(run.table), 'collective')} has a size and known ranks "
-        f"({_HOW_TO_RECORD_SIZES})"
+        f"({HOW_TO_RECORD_SIZES})"
         if len(run.table)
         else "The trace has no collectives"
     )
@@ -95,7 +98,7 @@ def _cautions(replay: Replay, with_kernels: bool, max_flows: int) -> Iterator[st
     if fixed := int(np.count_nonzero(~replay.has_flows)):
         yield (
             f"{fixed:,} of {count_of(len(replay.has_flows), 'collective')} made no flows, for lack "
-            f"of a size, of peers or of data to move ({_HOW_TO_RECORD_SIZES}). They keep their "
+            f"of a size, of peers or of data to move ({HOW_TO_RECORD_SIZES}). They keep their "
             f"measured time, as {'kernel rows' if with_kernels else 'delay'}."
         )
     elif not len(replay.has_flows):

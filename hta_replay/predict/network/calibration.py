@@ -10,16 +10,18 @@ import pandas as pd
 from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.collectives.match import Collectives
 from hta_replay.fabric.model import Fabric
-from hta_replay.fabric.presets import ETHERNET
+from hta_replay.fabric.presets import PRESETS
 from hta_replay.fabric.resolve import open_fabric
 from hta_replay.flows.batches import Batch, batches_of, on_gloo
-from hta_replay.predict.cluster import guess_fabric
+from hta_replay.predict.cluster import gpus_needed, guess_fabric
 from hta_replay.predict.network.fit import LATENCY_BOUND_BYTES, Line, fit_line
 from hta_replay.predict.network.ports import measured_service, port_of
 from hta_replay.predict.network.prices import LOCAL, MOST_RANKS, NETWORK, Prices, can_price, price
 
 Spec = str | os.PathLike[str]
 
+_LEAST_LIKELY_STRETCH = 0.7
+_SPEED_OPTIONS = ("nvlink_gbit", "nic_gbit")  # by scope
 _WIDEST_PORT = 64
 _BEST_SHARE = 0.9  # the quantile of speed that shows what one transfer can do
 
@@ -58,17 +60,22 @@ def calibrate(
     batches = [batch for batch in batches_of(run) if can_price(batch)]
     spec = recorded_on or guess_fabric(run)
     fitted = _calibrate(run, batches, spec, not recorded_on, fit_to)
-    if recorded_on or not on_gloo(run) or np.isnan(fitted.stretch[NETWORK]):
+    # Gloo's links, whose speed nothing names, are taken to have been full. So are links that
+    # carried more than the guess allows.
+    full = fitted.stretch < (np.inf if on_gloo(run) else _LEAST_LIKELY_STRETCH)
+    if recorded_on or not full.any():
         return fitted
-    # Nothing names the speed of Gloo's links, so they are taken to have been full.
-    spec = f"{spec}:nic_gbit={ETHERNET.nic_gbit / fitted.stretch[NETWORK]:.4g}"
+    name, _, options = str(spec).partition(":")
+    gbit = np.array([PRESETS[name].nvlink_gbit, PRESETS[name].nic_gbit]) / fitted.stretch
+    speeds = [f"{_SPEED_OPTIONS[scope]}={gbit[scope]:.4g}" for scope in np.flatnonzero(full)]
+    spec = f"{name}:{','.join(filter(None, [options, *speeds]))}"
     return _calibrate(run, batches, spec, True, fit_to)
 
 
 def fabric_for(spec: Spec, batches: list[Batch], world_size: int) -> Fabric:
     """For the whole job, whose other groups share its links."""
-    needed = max((int(batch.ranks.max()) + 1 for batch in batches), default=1)
-    return open_fabric(spec, max(needed, min(world_size, MOST_RANKS)) if batches else 1)
+    gpus = max(gpus_needed(batches), min(world_size, MOST_RANKS))
+    return open_fabric(spec, gpus if batches else 1)
 
 
 def _calibrate(
@@ -76,7 +83,7 @@ def _calibrate(
 ) -> Calibration:
     fabric = fabric_for(spec, batches, run.world_size)
     prices = price(batches, len(run.table), fabric, run.world_size)
-    size = run.table["size_bytes"].to_numpy()
+    size = prices.size_bytes
     family = _families(batches, prices)
     service = _service(run, prices, family)
     latency_ns, wire_ns = np.full((2, len(size)), np.nan)
@@ -89,7 +96,7 @@ def _calibrate(
         line = fit_line(size[seen], service.alone_ns[seen], expected)
         latency_ns[own], wire_ns[own] = line.latency_ns, line.ns_per_byte * size[own]
         latency_fitted[own] = line.latency_fitted
-    stretch = np.array([_ratio(wire_ns, prices.slowest_ns, own) for own in _large(size, prices)])
+    stretch = np.array([_ratio(wire_ns, prices.slowest_ns, own) for own in _large(prices)])
     fit = family, latency_ns, wire_ns, latency_fitted
     return Calibration(spec, guessed, fabric, batches, prices, service, *fit, stretch)
 
@@ -103,14 +110,15 @@ def _families(batches: list[Batch], prices: Prices) -> Ints:
     return family
 
 
-def _large(size: Floats, prices: Prices) -> list[Flags]:
+def _large(prices: Prices) -> list[Flags]:
     """By scope, the collectives whose time tells of its bandwidth."""
-    large = prices.known & (size >= LATENCY_BOUND_BYTES)
+    large = prices.known & (prices.size_bytes >= LATENCY_BOUND_BYTES)
     return [large & (prices.scope == scope) for scope in (LOCAL, NETWORK)]
 
 
 def _ratio(part: Floats, whole: Floats, which: Flags) -> float:
-    return float(part[which].sum() / whole[which].sum()) if whole[which].sum() > 0 else np.nan
+    ratio = part[which].sum() / max(whole[which].sum(), 1e-9)
+    return float(np.clip(ratio, 1e-4, 1e6)) if ratio > 0 else np.nan
 
 
 def _service(run: Collectives, prices: Prices, family: Ints) -> Service:
@@ -118,7 +126,7 @@ def _service(run: Collectives, prices: Prices, family: Ints) -> Service:
     transfer, collective = table["transfer_ns"].to_numpy(), calls["collective"].to_numpy()
     lead = np.minimum(np.nan_to_num(prices.hops_ns), transfer // 2).astype(np.int64)
     # A send or receive whose partner was not loaded is mostly a wait for it.
-    lonely = table["operation"].isin(["send", "recv"]) & (table["members"] < 2)
+    lonely = table["operation"].isin(["send", "recv", "send_recv"]) & (table["members"] < 2)
     shares = prices.known & ~lonely.to_numpy()
     width = _widths(run, prices, (transfer - lead).astype(np.float64))
 
@@ -139,14 +147,14 @@ def _service(run: Collectives, prices: Prices, family: Ints) -> Service:
     evened[on_port] = (parts["expected"] * sums["served"] / sums["expected"]).fillna(
         parts["served"]
     )
-    alone = lead + np.bincount(collective, evened, len(table)) / table["members"].to_numpy()
+    alone = lead + np.bincount(collective, evened, len(table)) / np.bincount(collective)
     return Service(width, shares, lead, call_ns, alone)
 
 
 def _widths(run: Collectives, prices: Prices, sending_ns: Floats) -> Floats:
     """Transfers that reach half of the links' speed leave room for a second. TCP fills them."""
     width = np.ones(2)
-    for scope, own in enumerate(_large(run.table["size_bytes"].to_numpy(), prices)):
+    for scope, own in enumerate(_large(prices)):
         if own.any() and not on_gloo(run):
             best = np.quantile(prices.slowest_ns[own] / np.maximum(sending_ns[own], 1), _BEST_SHARE)
             width[scope] = 1 / np.clip(best, 1 / _WIDEST_PORT, 1)

@@ -16,6 +16,7 @@ def describe_fits(job: Job) -> list[dict[str, Any]]:
     calibration, prices = job.calibration, job.calibration.prices
     each = job.run.table.assign(
         family=calibration.family,
+        size_bytes=prices.size_bytes,
         scope=prices.scope,
         algorithm=prices.algorithm,
         measured=calibration.service.alone_ns,
@@ -30,12 +31,16 @@ def describe_fits(job: Job) -> list[dict[str, Any]]:
 
 def _describe(job: Job, family: pd.DataFrame) -> dict[str, Any]:
     first, size = family.iloc[0], family["size_bytes"]
-    sends = first["operation"] in ("send", "recv")
+    sends = first["operation"] in ("send", "recv", "send_recv")
     group = job.run.groups[first["group"]]
     ranks = 2 if sends else len(group.ranks)
     tells = size.max() >= LATENCY_BOUND_BYTES and first["wire"] > 0
     bus_gbps = (
-        bus_factor(first["operation"], ranks) * size.sum() / family["wire"].sum() if tells else 0
+        bus_factor("send" if sends else first["operation"], ranks)
+        * size.sum()
+        / family["wire"].sum()
+        if tells
+        else 0
     )
     return {
         "run": job.run.processes[0].process.run,

@@ -25,6 +25,7 @@ _MOST_ROUTED_FLOWS = 1 << 21
 class Prices(NamedTuple):
     """By collective. Times are NaN for one that was in no batch."""
 
+    size_bytes: Floats  # as in its batch
     wire_ns: Floats  # [scope, collective]: how long it keeps that scope's busiest link
     latency_ns: Floats  # the rest: hops, and filling the pipeline
     hops_ns: Floats  # the latency of an empty call
@@ -51,6 +52,7 @@ def can_price(batch: Batch) -> bool:
 
 def price(batches: Sequence[Batch], collectives: int, fabric: Fabric, world_size: int) -> Prices:
     prices = Prices(
+        size_bytes=np.full(collectives, np.nan),
         wire_ns=np.full((2, collectives), np.nan),
         latency_ns=np.full(collectives, np.nan),
         hops_ns=np.full(collectives, np.nan),
@@ -62,8 +64,9 @@ def price(batches: Sequence[Batch], collectives: int, fabric: Fabric, world_size
         forced = ALGORITHMS[batch.operation][0] if fabric.hardware.network == "tcp" else None
         twins = _twin_offsets(batch, min(world_size, len(fabric.gpu_nodes)))
         arguments = batch.operation, batch.ranks, batch.size_bytes, fabric
-        for paced in pace(*arguments, algorithm=forced, splits=batch.splits):
+        for paced in pace(*arguments, algorithm=forced):
             own, size = batch.collectives[paced.calls], batch.size_bytes[paced.calls]
+            prices.size_bytes[own] = size
             prices.wire_ns[:, own] = np.outer(_ns_per_byte(paced, fabric, twins), size)
             prices.latency_ns[own] = paced.cost.latency_ns(size)
             prices.hops_ns[own] = paced.cost.hops_ns

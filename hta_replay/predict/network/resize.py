@@ -41,7 +41,7 @@ class Resize(NamedTuple):
             ranks = first + self.stride * np.maximum(replica - shift, 0)
             return batch._replace(ranks=ranks if batch.operation == "send" else np.unique(ranks))
         ranks = np.add.outer(np.unique(first), self.stride * np.arange(self.new_replicas))
-        return batch._replace(ranks=np.unique(ranks), splits=None)
+        return batch._replace(ranks=np.unique(ranks))
 
 
 def plan_resize(run: Collectives, batches: Sequence[Batch], world_size: int) -> Resize:

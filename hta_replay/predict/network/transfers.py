@@ -2,7 +2,7 @@
 
 A measured transfer has three parts. Latency and wire time are the fit's, and follow the model.
 The excess over the fit is a stall, or a wait for a rank that was not loaded: it shrinks with the
-rest, but a slower network doesn't make it longer.
+wire time, but a slower network doesn't make it longer.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from hta_replay.predict.network.target import Target
 from hta_replay.predict.network.unpriced import unpriced_ratios
 
 # Where ranks are missing, a fitted latency above this many times the model's is waiting.
-_MOST_LATENCY_FACTOR = 4
+_MOST_LATENCY_FACTOR = 2
 _LEAST_DOUBT = 0.02
 UNFITTED_DOUBT = 0.2  # the model's own error, on links that the trace says nothing of
 
@@ -46,7 +46,9 @@ def predict_transfers(
     with np.errstate(invalid="ignore", divide="ignore"):
         change = np.nan_to_num((new_latency + new_wire) / (latency + wire), nan=1)
         excess = 0 if modelled else np.maximum(measured - latency - wire, 0)
-        total = new_latency + new_wire + excess * np.minimum(change, 1)
+        large = calibration.prices.size_bytes >= LATENCY_BOUND_BYTES
+        shrinks = np.fmin(np.where(large, new_wire / wire, change), 1)
+        total = new_latency + new_wire + excess * shrinks
         same = np.isclose(change, 1, rtol=1e-9) & (not modelled)
         ratio = np.where(same | (measured == 0), 1, total / measured)
     ratio = np.where(known, ratio, unpriced_ratios(run, calibration, target, change))
@@ -67,9 +69,9 @@ def _fitted_parts(
     if modelled:
         return latency, wire
     size = np.array([group.size for group in run.groups], dtype=np.int64)[run.table["group"]]
-    size[run.table["operation"].isin(["send", "recv"])] = 2
+    size[run.table["operation"].isin(["send", "recv", "send_recv"])] = 2
     may_wait = (run.table["members"] < size) & (run.table["size_bytes"] >= LATENCY_BOUND_BYTES)
-    most = np.where(may_wait, _MOST_LATENCY_FACTOR * calibration.prices.latency_ns, np.inf)
+    most = np.where(may_wait, _MOST_LATENCY_FACTOR * calibration.prices.hops_ns, np.inf)
     quicker = np.minimum(calibration.service.alone_ns / np.maximum(latency + wire, 1e-9), 1)
     return np.minimum(latency * quicker, most), wire * quicker
 
