@@ -8,7 +8,7 @@ import pandas as pd
 from hta_replay.collectives.match import Collectives
 from hta_replay.collectives.names import bus_factor, per_distinct
 
-_ALIKE = ["run", "operation", "group_size", "group_assumed", "size_bytes"]
+_ALIKE = ["run", "operation", "group_size", "group_assumed", "size_bytes", "size_source"]
 
 
 def collective_totals(runs: Sequence[Collectives]) -> pd.DataFrame:
@@ -43,6 +43,7 @@ def _one_row_each(run: Collectives) -> pd.DataFrame:
             "group_size": table["group"].map(lambda group: run.groups[group].size),
             "group_assumed": table["group"].map(lambda group: run.groups[group].assumed),
             "size_bytes": table["size_bytes"],
+            "size_source": table["size_source"].where(table["size_bytes"].notna()),
             "transfer_us": table["transfer_ns"] / 1000,
             "wait_us": waited.groupby(calls["collective"]).mean() / 1000,
         }

@@ -114,7 +114,7 @@ def _collectives(collectives: Sequence[Summary]) -> Iterator[RenderableType]:
             table,
             f"{each['run']}:{each['operation']}" if several_runs else each["operation"],
             f"{about}{each['group_size']:,}" if each["group_size"] else "?",
-            byte_size(each["size_bytes"]),
+            byte_size(each["size_bytes"]) + "*" * (each["size_source"] == "operator_shapes"),
             f"{each['count']:,}",
             duration(each["transfer_us"]),
             "-" if each["wait_us"] is None else duration(each["wait_us"]),
@@ -123,6 +123,8 @@ def _collectives(collectives: Sequence[Summary]) -> Iterator[RenderableType]:
     yield table
     if any(each["group_assumed"] for each in shown):
         yield Text("~ No group is recorded, so all ranks are assumed.", "dim")
+    if any(each["size_source"] == "operator_shapes" for each in shown):
+        yield Text("* From the operator's shapes; other sizes are from the kernel.", "dim")
     if any(each["size_bytes"] is None for each in shown):
         yield Text(
             "? record_shapes=True in the profiler records sizes, outside CUDA graphs.", "dim"

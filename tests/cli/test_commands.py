@@ -7,7 +7,7 @@ import pytest
 
 import hta_replay as hr
 from hta_replay.cli import main
-from tests.builders import kernel, write_trace
+from tests.builders import kernel, step, write_trace
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces"
 SYNTHETIC = SAMPLES / "synthetic_ddp"
@@ -56,6 +56,32 @@ def test_replay_applies_both_changes(run):
     assert summary["world_size"] == len(summary["ranks"]) == 4
 
 
+def test_several_values_make_a_sweep(run):
+    options = "--bandwidth", "0.5x,inf", "--world-size", 8, "--world-size", 64
+    summary = json.loads(run("replay", SYNTHETIC, "--json", *options)[1])
+    varied = [tuple(point["varied"].values()) for point in summary["sweep"]]
+    assert varied == [(0.5, 8), (0.5, 64), ("inf", 8), ("inf", 64)]
+    assert summary["sweep"][1]["ranks"][0]["stands_for"] == 16
+    assert summary["predicted_step_us"] == summary["sweep"][0]["predicted_step_us"]
+    out = run("replay", SYNTHETIC, *options)[1]
+    assert all(words in out for words in ("world size", "range", "Fit to the", "Assumptions"))
+
+
+def test_a_pattern_may_have_flags_and_one_that_finds_only_operators_says_so(run):
+    _, out, err = run("replay", SYNTHETIC, "--json", "--scale", "kernel:(?i)FLASH=0.5")
+    assert (json.loads(out)["predicted_step_us"] < 40_000, err) == (True, "")
+    assert "only in host operators" in run("replay", SYNTHETIC, "--scale", "aten::mm=0.5")[2]
+
+
+def test_analyze_says_which_ranks_and_runs_it_has(run, tmp_path):
+    assert "1 of 4 ranks" in run("analyze", SYNTHETIC / "rank1.json.gz", "--no-replay")[1]
+    for name, length in ("a", 1000), ("b", 7000):
+        write_trace(tmp_path / name / "t.json", [step(1, 100, length)])
+    out = run("analyze", tmp_path, "--no-replay")[1]
+    assert "run 0: 1 a rank; median 1.00 ms" in out
+    assert "run 1: 1 a rank; median 7.00 ms" in out
+
+
 def test_without_steps_replay_compares_spans(run, tmp_path):
     path = write_trace(tmp_path / "t.json", [kernel("gemm", 100, 50)])
     assert (
@@ -99,6 +125,13 @@ def test_bad_input_gets_one_message_and_status_1(run, tmp_path, content):
         "--scale=gemm",
         "--scale=(=2",
         "--scale=gemm=-1",
+        "--scale=op:*=2",
+        "--scale=a{99999999999}=2",
+        "--world-size=1,024",
+        "--world-size=0",
+        "--slow-rank=1.2",
+        "--slow-link=1=0",
+        "--plot=sweep.doc",
         "--parser=yaml",
         "--kernel-kind=gemm=other",
         "--max-duration-us=nan",
