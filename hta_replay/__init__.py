@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hta_replay.predict.replay import replay
     from hta_replay.report.prediction import sweep
     from hta_replay.report.summary import analyze
+    from hta_replay.report.timeline import write_timeline
     from hta_replay.trace.load import load
     from hta_replay.trace.model import Trace
 
@@ -31,6 +32,7 @@ __all__ = [
     "replay",
     "simulate",
     "sweep",
+    "write_timeline",
 ]
 
 # Imported on first use, so that `--help` and the loader's workers start without pandas or numba.
@@ -46,6 +48,7 @@ _HOMES = {
     "replay": "predict.replay",
     "simulate": "flows.simulation",
     "sweep": "report.prediction",
+    "write_timeline": "report.timeline",
 }
 
 

@@ -16,6 +16,7 @@ from hta_replay.predict.planning import Times, run_scenario
 from hta_replay.predict.projection import projected
 from hta_replay.predict.scenario import Scenario, scenario_of
 from hta_replay.predict.timeline import move_events
+from hta_replay.predict.transfer_table import traffic_of
 from hta_replay.predict.what_if import Comm, WhatIf
 from hta_replay.trace.model import Trace, with_times
 
@@ -88,7 +89,7 @@ def predict(trace: Trace, jobs: Sequence[Job], what_if: WhatIf) -> tuple[Trace, 
         label = f"Run {number}: " if len(jobs) > 1 else ""
         stated += [label + text for text in assumptions.about_run(scenario, what_if)]
         notices += [label + text for text in cautions.about_run(scenario, what_if)]
-    predicted = with_times(trace, start, duration)
+    predicted = replace(with_times(trace, start, duration), traffic=traffic_of(replays))
     notices += cautions.about_question(trace, predicted, jobs, what_if)
     predicted = replace(predicted, warnings=tuple(dict.fromkeys(notices)), assumptions=(*stated,))
     if what_if.world_size:

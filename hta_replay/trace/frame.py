@@ -1,7 +1,7 @@
 """Join the clean columns of all files into one frame with narrow types."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Part(NamedTuple):
     columns: Columns
     rows: slice
     rank: int
+    kernel_kinds: Mapping[str, str]  # by whole name, ahead of the built-in patterns
 
 
 class _Coded(NamedTuple):
@@ -34,7 +35,7 @@ class _Coded(NamedTuple):
 
 
 def build_frames(
-    parts: Sequence[Part], patterns: KernelPatterns, extra_args: Sequence[str]
+    parts: Sequence[Part], user_kinds: Mapping[str, str], extra_args: Sequence[str]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The events and their sparse arguments. Empties the parts' columns as it goes."""
     sizes = [part.rows.stop - part.rows.start for part in parts]
@@ -46,7 +47,7 @@ def build_frames(
         "rank": np.repeat(np.array([part.rank for part in parts], dtype=np.int32), sizes),
         "name": name,
         "category": category,
-        "kind": _kinds(category, name, patterns),
+        "kind": _kinds_of_parts(parts, category, name, user_kinds),
         "start_ns": _take(parts, "start_ns"),
         "dur_ns": _take(parts, "dur_ns"),
         "pid": _categorical(tracks, lambda track: _text(track.pid)),
@@ -147,9 +148,23 @@ def _typed(coded: _Coded) -> Any:
     )
 
 
-def _kinds(
-    category: pd.Categorical, name: pd.Categorical, patterns: KernelPatterns
+def _kinds_of_parts(
+    parts: Sequence[Part],
+    category: pd.Categorical,
+    name: pd.Categorical,
+    user_kinds: Mapping[str, str],
 ) -> pd.Categorical:
+    codes, stop = _kinds(category, name, kinds.kernel_patterns(user_kinds)), 0
+    for part in parts:
+        rows = slice(stop, stop := stop + part.rows.stop - part.rows.start)
+        if part.kernel_kinds:
+            patterns = kinds.kernel_patterns(user_kinds, part.kernel_kinds)
+            codes[rows] = _kinds(category[rows], name[rows], patterns)
+    dtype = pd.CategoricalDtype([kind.name.lower() for kind in Kind])
+    return pd.Categorical.from_codes(codes, dtype=dtype)
+
+
+def _kinds(category: pd.Categorical, name: pd.Categorical, patterns: KernelPatterns) -> Ints:
     by_category = [kinds.kind_of_category(label) for label in category.categories]
     suggested = np.array(by_category, dtype=np.int8)[category.codes]
     codes = suggested.copy()
@@ -161,8 +176,7 @@ def _kinds(
         labels = name.categories[present].tolist()
         refined[present] = [kinds.refine_kind(kind, label, patterns) for label in labels]
         codes[rows] = refined[name_codes]
-    dtype = pd.CategoricalDtype([kind.name.lower() for kind in Kind])
-    return pd.Categorical.from_codes(codes, dtype=dtype)
+    return np.asarray(codes)
 
 
 def _sparse_frame(coded: _Coded) -> pd.DataFrame:

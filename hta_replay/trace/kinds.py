@@ -98,13 +98,16 @@ def kind_of_category(category: str) -> Kind:
     return _CATEGORY_KINDS.get(category.lower(), Kind.OTHER)
 
 
-def kernel_patterns(user_patterns: Mapping[str, str]) -> KernelPatterns:
-    """The user's patterns, which come first, and the built-in ones."""
+def kernel_patterns(
+    user_patterns: Mapping[str, str], whole_names: Mapping[str, str] | None = None
+) -> KernelPatterns:
+    """The user's patterns, then any names that a timeline lists, and last the built-in ones."""
     kinds = {kind.name.lower(): kind for kind in Kind if kind <= LAST_DEVICE_WORK}
     for pattern, kind in user_patterns.items():
         if kind not in kinds:
             raise InputError(f"{pattern}={kind}: a kernel's kind is one of {', '.join(kinds)}.")
     rows = [(pattern, kinds[kind]) for pattern, kind in user_patterns.items()]
+    rows += [(rf"\A{re.escape(name)}\Z", kinds[k]) for name, k in (whole_names or {}).items()]
     return [(name_pattern(pattern), kind) for pattern, kind in [*rows, *KERNEL_PATTERNS.items()]]
 
 

@@ -1,16 +1,20 @@
 """`load`: paths in, `Trace` out."""
 
+import logging
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from hta_replay.errors import InputError, TraceWarning
+from hta_replay.trace.compress import RankShare
 from hta_replay.trace.defaults import MAX_DURATION_US, ParserName
-from hta_replay.trace.find import find_files
+from hta_replay.trace.find import TraceFile, find_files
 from hta_replay.trace.frame import Part, build_frames
 from hta_replay.trace.kinds import kernel_patterns
+from hta_replay.trace.manifest import RankEntry
+from hta_replay.trace.metadata import read_metadata
 from hta_replay.trace.model import Process, Trace, events_by_process
 from hta_replay.trace.notices import file_notices, rank_notices, timeline_notices
 from hta_replay.trace.pool import read_files
@@ -45,30 +49,69 @@ def load(
         raise InputError(f"Unknown parser {parser!r}. Choose one of {', '.join(PARSERS)}.")
     if not max_duration_us > 0:
         raise InputError(f"The longest duration must be above 0 us, not {max_duration_us}.")
-    patterns = kernel_patterns(kernel_kinds or {})
+    kernel_patterns(kernel_kinds or {})  # refuses a bad one before the files are read
     extra_args = (args,) if isinstance(args, str) else tuple(dict.fromkeys(args))
     options = ReadOptions(parser, round(min(max_duration_us * 1000, SATURATED_NS)), extra_args)
 
     found = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    results = read_files(found, options, workers, progress)
+    results = _without_stray_predictions(found, read_files(found, options, workers, progress))
     files = [result for result in results if isinstance(result, CleanFile)]
     skipped = [result for result in results if isinstance(result, SkippedFile)]
     if not files:
         raise InputError(f"{skipped[0].path}: {skipped[0].reason}, and no other trace was found.")
 
     processes, parts = _split_into_processes(files)
-    events, sparse_args = build_frames(parts, patterns, extra_args)
-    trace = Trace(events, (), processes, sparse_args)
+    events, sparse_args = build_frames(parts, kernel_kinds or {}, extra_args)
+    trace = Trace(events, (), processes, sparse_args, _assumptions(files))
     notices = [f"{file.path}: skipped, as it {file.reason}" for file in skipped]
     notices += [f"{f.path}: {text}" for f in files for text in file_notices(f, max_duration_us)]
-    notices += rank_notices(processes)
-    for own in events_by_process(trace):
-        where = f"{own.process.file}: rank {own.process.rank}"
-        notices += [f"{where}: {text}" for text in timeline_notices(own)]
-    trace = replace(trace, warnings=tuple(_valid_text(f"{notice}.") for notice in notices))
+    notices += _notices_of_ranks(trace, files)
+    inherited = [text for file in files if file.manifest for text in file.manifest.warnings]
+    trace = replace(trace, warnings=(*(_valid_text(f"{n}.") for n in notices), *inherited))
     for notice in trace.warnings:
         warnings.warn(notice, TraceWarning, stacklevel=2)
+    for file in filter(_is_prediction, files):
+        logging.getLogger("hta_replay").warning(
+            "%r is a prediction, not a measurement.", str(file.path)
+        )
     return trace
+
+
+def _is_prediction(file: CleanFile | SkippedFile) -> bool:
+    return isinstance(file, CleanFile) and file.manifest is not None and file.manifest.predicted
+
+
+def _without_stray_predictions(
+    found: Sequence[TraceFile], results: Sequence[CleanFile | SkippedFile]
+) -> Sequence[CleanFile | SkippedFile]:
+    """A timeline that was saved beside its traces must not pass for one more run of the job."""
+    if all(_is_prediction(result) for result in results if isinstance(result, CleanFile)):
+        return results
+    return [
+        SkippedFile(file.path, "is a prediction among measured traces; name it to load it")
+        if _is_prediction(result) and not file.named
+        else result
+        for file, result in zip(found, results, strict=True)
+    ]
+
+
+def _assumptions(files: Sequence[CleanFile]) -> tuple[str, ...]:
+    stated = []
+    for file in files:
+        if file.manifest and file.manifest.predicted:
+            stated += [_valid_text(f"{file.path} is a prediction."), *file.manifest.assumptions]
+    return tuple(dict.fromkeys(stated))
+
+
+def _notices_of_ranks(trace: Trace, files: Sequence[CleanFile]) -> Iterator[str]:
+    """A timeline brings its source's warnings along, and isn't judged a second time."""
+    timelines = {_valid_text(str(file.path)) for file in files if file.manifest}
+    if len(files) > 1 or not timelines:
+        yield from rank_notices(trace.processes)
+    for own in events_by_process(trace):
+        if own.process.file not in timelines:
+            where = f"{own.process.file}: rank {own.process.rank}"
+            yield from (f"{where}: {text}" for text in timeline_notices(own))
 
 
 def _valid_text(text: str) -> str:
@@ -78,18 +121,12 @@ def _valid_text(text: str) -> str:
 
 def _split_into_processes(files: Sequence[CleanFile]) -> tuple[tuple[Process, ...], list[Part]]:
     """Each rank of each file with its rows, in order of run and rank."""
-    pieces, claims = [], []
-    for file in files:
-        starts = file.columns.arrays["start_ns"]
-        for share, stop in zip(file.shares, accumulate(s.events for s in file.shares), strict=True):
-            rows = slice(stop - share.events, stop)
-            named_once = share.rank is None or (
-                len(file.shares) == 1 and file.metadata.rank is not None
-            )
-            rank = file.metadata.rank if named_once else share.rank
-            first_ns = int(starts[min(rows.start, len(starts) - 1)])
-            pieces.append((file, share, rows))
-            claims.append(Claim(rank, file.metadata.world_size, file.path.parent, first_ns))
+    pieces = [
+        (file, share, slice(stop - share.events, stop))
+        for file in files
+        for share, stop in zip(file.shares, accumulate(s.events for s in file.shares), strict=True)
+    ]
+    claims = [_claim(*piece) for piece in pieces]
     pairs = []
     for (file, share, rows), claim, (run, rank) in zip(
         pieces, claims, assign_runs(claims), strict=True
@@ -98,6 +135,31 @@ def _split_into_processes(files: Sequence[CleanFile]) -> tuple[tuple[Process, ..
         known = claim.rank is not None
         name = _valid_text(str(file.path))
         process = Process(run, rank, known, name, share.dropped, repaired, file.metadata)
-        pairs.append((process, Part(file.columns, rows, rank)))
+        if file.manifest:
+            process = _as_listed(process, file.manifest.ranks[share.rank or 0])
+        kinds = file.manifest.kernel_kinds if file.manifest else {}
+        pairs.append((process, Part(file.columns, rows, rank, kinds)))
     pairs.sort(key=lambda pair: (pair[0].run, pair[0].rank))
     return tuple(process for process, _ in pairs), [part for _, part in pairs]
+
+
+def _claim(file: CleanFile, share: RankShare, rows: slice) -> Claim:
+    starts = file.columns.arrays["start_ns"]
+    if file.manifest:
+        # With one start for all of them, its runs keep their order.
+        entry = file.manifest.ranks[share.rank or 0]
+        return Claim(entry.rank, None, file.path.parent, int(starts[0]), (file.path, entry.run))
+    named_once = share.rank is None or (len(file.shares) == 1 and file.metadata.rank is not None)
+    rank = file.metadata.rank if named_once else share.rank
+    first_ns = int(starts[min(rows.start, len(starts) - 1)])
+    return Claim(rank, file.metadata.world_size, file.path.parent, first_ns)
+
+
+def _as_listed(process: Process, entry: RankEntry) -> Process:
+    return replace(
+        process,
+        rank_known=entry.rank_known,
+        metadata=read_metadata(entry.keys),
+        projected_to=entry.projected_to,
+        stands_for=entry.stands_for,
+    )

@@ -5,7 +5,14 @@ from typing import Any
 
 from hta_replay.trace.values import to_integer
 
-METADATA_KEYS = ("distributedInfo", "deviceProperties", "baseTimeNanoseconds", "host_name")
+MANIFEST_KEY = "htaReplay"
+METADATA_KEYS = (
+    "distributedInfo",
+    "deviceProperties",
+    "baseTimeNanoseconds",
+    "host_name",
+    MANIFEST_KEY,
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,28 @@ def read_metadata(top_level: dict[str, Any]) -> Metadata:
         base_time_ns=max(0, time_base_ns(top_level)),
         group_descriptions={str(g.get("pg_name")): str(g.get("pg_desc") or "") for g in groups},
     )
+
+
+def top_level_keys(metadata: Metadata) -> dict[str, Any]:
+    """What `read_metadata` would make `metadata` of."""
+    groups = [
+        {
+            "pg_name": name,
+            "pg_desc": metadata.group_descriptions.get(name, ""),
+            "ranks": metadata.groups.get(name, ()),
+        }
+        for name in metadata.group_descriptions | metadata.groups
+    ]
+    distributed = {"rank": metadata.rank, "world_size": metadata.world_size, "pg_config": groups}
+    keys = {
+        "distributedInfo": {k: v for k, v in distributed.items() if v not in (None, [])},
+        "deviceProperties": [
+            {"id": number, "name": metadata.device} for number in range(metadata.devices_on_host)
+        ],
+        "host_name": metadata.host,
+        "baseTimeNanoseconds": metadata.base_time_ns,
+    }
+    return {key: value for key, value in keys.items() if value}
 
 
 def time_base_ns(top_level: dict[str, Any]) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,22 @@ class Process:
     stands_for: float = 1
 
 
+class Traffic(NamedTuple):
+    """What the ranks of a replay send. Each frame has `process`; times are on its run's clock.
+
+    `transfers` has a row for each rank's part in a collective: `start_ns`, `sending_ns` (when the
+    latency has passed), `end_ns`, `operation`, `group_size`, `size_bytes`, `algorithm`, and the
+    rank's own `flows`, `nvlink_bytes` and `network_bytes`. `flows` has the largest of those:
+    `transfer`, `peer` (-1: an NVSwitch), `link` and `bytes`. `link_use` has the `bytes_per_ns`
+    that a rank sends on each kind of `link` from `time_ns` on.
+    """
+
+    transfers: pd.DataFrame
+    flows: pd.DataFrame
+    link_use: pd.DataFrame
+    clock_ahead_ns: Ints  # by process
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     """A measured or a replayed timeline.
@@ -42,9 +59,11 @@ class Trace:
     processes: tuple[Process, ...]
     sparse_args: pd.DataFrame  # collective and wait arguments, indexed by row of `events`
     assumptions: tuple[str, ...] = field(default=())
+    traffic: Callable[[], Traffic] | None = None  # of a replay; worked out when it is asked for
 
     def __repr__(self) -> str:
-        return f"<Trace: {len(self.events):,} events, {len(self.processes)} ranks>"
+        predicted = ", predicted" if self.assumptions else ""
+        return f"<Trace: {len(self.events):,} events, {len(self.processes)} ranks{predicted}>"
 
     @cached_property
     def _views(self) -> tuple["ProcessEvents", ...]:

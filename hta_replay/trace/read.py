@@ -13,6 +13,7 @@ from hta_replay.trace.compress import RankShare, add_time_base, compress
 from hta_replay.trace.defaults import ParserName
 from hta_replay.trace.files import BLOCK_BYTES, TraceReader, open_trace
 from hta_replay.trace.find import TraceFile
+from hta_replay.trace.manifest import Manifest, read_manifest, restore_times, restore_tracks
 from hta_replay.trace.metadata import Metadata, read_metadata, time_base_ns
 from hta_replay.trace.parsers import batched
 from hta_replay.trace.parsers.envelope import NotATraceError
@@ -44,6 +45,7 @@ class CleanFile:
     columns: Columns
     shares: list[RankShare]
     damage: Damage
+    manifest: Manifest | None  # of a timeline, whose shares have places in it for ranks
 
 
 @dataclass
@@ -60,9 +62,13 @@ def read_file(
         builder = _parse(file.path, options, on_position)
         metadata = read_metadata(builder.metadata)
         columns = builder.finish()
+        if manifest := read_manifest(builder.metadata):
+            restore_tracks(columns, manifest)
         shares = compress(columns, options.max_duration_ns)
-        base_added = add_time_base(columns, time_base_ns(builder.metadata))
-        builder.damage.unusable_time_base = not base_added
+        if manifest:
+            restore_times(columns, shares, manifest)
+        elif not add_time_base(columns, time_base_ns(builder.metadata)):
+            builder.damage.unusable_time_base = True
         shares[0].dropped["unreadable"] += builder.damage.unreadable
         if not any(share.events for share in shares):
             raise _why_empty(shares[0], builder.damage)
@@ -70,7 +76,7 @@ def read_file(
         if not file.named and (reason := _why_foreign(file.path, error)):
             return SkippedFile(file.path, reason)
         raise InputError(f"{file.path}: {error}") from error
-    return CleanFile(file.path, metadata, columns, shares, builder.damage)
+    return CleanFile(file.path, metadata, columns, shares, builder.damage, manifest)
 
 
 def _parse(

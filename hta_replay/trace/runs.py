@@ -1,7 +1,7 @@
 """Decide which ranks belong to one run, so that two files with one rank never meet."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ class Claim(NamedTuple):
     world_size: int | None
     folder: Path
     start_ns: int
+    stated_run: Hashable = None  # a timeline says which of its ranks belong together
 
 
 def assign_runs(claims: Sequence[Claim]) -> list[tuple[int, int]]:
@@ -22,17 +23,22 @@ def assign_runs(claims: Sequence[Claim]) -> list[tuple[int, int]]:
     A claim without a rank is a run of its own, and gets the lowest rank number still free.
     """
     by_rank: dict[int, list[int]] = defaultdict(list)
+    stated: dict[Hashable, list[int]] = defaultdict(list)
     runs: list[list[int]] = []
     for index, claim in enumerate(claims):
-        if claim.rank is not None:
+        if claim.stated_run:
+            stated[claim.stated_run].append(index)
+        elif claim.rank is not None:
             by_rank[claim.rank].append(index)
     for rank in sorted(by_rank):
         _place(by_rank[rank], runs, claims)
     runs += [[index] for index, claim in enumerate(claims) if claim.rank is None]
+    runs += stated.values()
     runs.sort(key=lambda members: min(claims[index].start_ns for index in members))
 
     run_of = {index: number for number, members in enumerate(runs) for index in members}
-    free = (rank for rank in count() if rank not in by_rank)
+    taken = {claim.rank for claim in claims}
+    free = (rank for rank in count() if rank not in taken)
     return [
         (run_of[index], next(free) if claim.rank is None else claim.rank)
         for index, claim in enumerate(claims)
