@@ -5,10 +5,10 @@ import re
 import numpy as np
 
 from hta_replay.arrays import Ints
-from hta_replay.trace.kinds import LAST_DEVICE_WORK, Kind
+from hta_replay.trace.kinds import LAST_DEVICE_WORK, LAST_ON_DEVICE, Kind
 from hta_replay.trace.model import ProcessEvents
 
-STEP_NAME = re.compile(r"^ProfilerStep ?#(\d{1,18})$")
+STEP_NAME = re.compile(r"^\s*ProfilerStep *# *(\d{1,18})\s*$")
 
 
 def device_work(events: ProcessEvents) -> Ints:
@@ -19,6 +19,32 @@ def device_work(events: ProcessEvents) -> Ints:
 def step_marks(events: ProcessEvents) -> Ints:
     """The rows of the host's step annotations; their mirrors on the device are not steps."""
     return events.named(STEP_NAME.match, Kind.ANNOTATION)
+
+
+def step_numbers(events: ProcessEvents) -> Ints:
+    """The number of each of `step_marks`."""
+    names = events.names[events.name[step_marks(events)]].tolist()
+    return np.array([int(name.rpartition("#")[2]) for name in names], dtype=np.int64)
+
+
+def step_of(events: ProcessEvents, rows: Ints) -> Ints:
+    """The number of the step in which each row began, or on the device was launched. -1 for none.
+
+    Device work without a recorded launch is in no step, unless no launch at all was recorded.
+    """
+    asked = np.array(rows, dtype=np.int64)
+    on_device = np.flatnonzero(events.kind[asked] <= LAST_ON_DEVICE)
+    if len(on_device) and (events.kind == Kind.API_CALL).any():
+        asked[on_device] = call_with(events, events.correlation[asked[on_device]])
+    return np.where(asked >= 0, step_at(events, events.start[asked]), -1)
+
+
+def step_at(events: ProcessEvents, times_ns: Ints) -> Ints:
+    """The number of the step that the host is in at each moment, or -1."""
+    marks = step_marks(events)
+    place = np.searchsorted(events.start[marks], times_ns, side="right") - 1
+    inside = times_ns <= pick(events.end(marks), place)
+    return np.where(inside, pick(step_numbers(events), place), -1)
 
 
 def call_with(events: ProcessEvents, correlation: Ints) -> Ints:
