@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hta_replay.arrays import Floats, Ints
+from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.compiled import inlined, lean
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.plan import Flows
-from hta_replay.fabric.model import Fabric
+from hta_replay.fabric.model import Fabric, NodeKind
 from hta_replay.fabric.routing import find_routes
 
+FASTEST_BITS_PER_S = 1e15  # any packet takes 0 ns from here on
 _NO_TIME_NS = 1e-6  # stands for a packet time that is cut to 0
 
 
@@ -20,7 +21,7 @@ class Framing(NamedTuple):
     latency_ns: Ints
     packet_ns: Ints  # of a full packet
     ack_ns: Ints
-    capacity: Floats  # bytes per ns, at one full packet every `packet_ns`
+    capacity: Floats  # bytes per ns, in full packets
     # By flow, with headers
     packets: Ints
     last_packet_bytes: Ints
@@ -28,10 +29,36 @@ class Framing(NamedTuple):
     max_rate: Floats
 
 
-def frame(flows: Flows, fabric: Fabric, conf: NetworkConf) -> Framing:
+class LinkSpeeds(NamedTuple):
+    bits_per_s: Floats
+    packet_ns: Ints
+    capacity: Floats
+    is_trunk: Flags
+
+
+def whole_rates(bits_per_s: Floats) -> Ints:
+    return np.clip(bits_per_s, 1, FASTEST_BITS_PER_S).round().astype(np.int64)
+
+
+def link_speeds(fabric: Fabric, conf: NetworkConf) -> LinkSpeeds:
+    """A trunk's packet time is too short to round, so it gains as much as the NICs that feed it."""
     bits_per_s = np.array(fabric.bits_per_s, dtype=np.float64)
     full_bytes = conf.payload_bytes + conf.header_bytes
+    capacity = full_bytes / np.maximum(8e9 * full_bytes // bits_per_s, _NO_TIME_NS)
+    is_trunk = np.zeros(len(capacity), dtype=bool)
+    if fabric.trunk_switch is not None:
+        above = (fabric.link_from == fabric.trunk_switch) | (fabric.link_to == fabric.trunk_switch)
+        nics = ~above & (fabric.node_kind[fabric.link_to] == NodeKind.SWITCH)
+        nic = np.argmax(bits_per_s * nics)
+        is_trunk = above & (bits_per_s > bits_per_s[nic])
+        capacity[is_trunk] = bits_per_s[is_trunk] / bits_per_s[nic] * capacity[nic]
+        bits_per_s[is_trunk] = np.ceil(8e9 * capacity[is_trunk])
     packet_ns = (8e9 * full_bytes // bits_per_s).astype(np.int64)
+    return LinkSpeeds(bits_per_s, packet_ns, capacity, is_trunk)
+
+
+def frame(flows: Flows, fabric: Fabric, conf: NetworkConf) -> Framing:
+    bits_per_s, packet_ns, capacity, _ = link_speeds(fabric, conf)
     size = np.maximum(np.ceil(flows.size_bytes), 1).astype(np.int64)  # ns-3 sends 0 bytes as 1
     packets = -(-size // conf.payload_bytes)
     wire_bytes = (size + packets * conf.header_bytes).astype(np.float64)
@@ -40,7 +67,7 @@ def frame(flows: Flows, fabric: Fabric, conf: NetworkConf) -> Framing:
         latency_ns=np.array(fabric.latency_ns, dtype=np.int64),
         packet_ns=packet_ns,
         ack_ns=(8e9 * conf.ack_bytes // bits_per_s).astype(np.int64),
-        capacity=full_bytes / np.maximum(packet_ns, _NO_TIME_NS),
+        capacity=capacity,
         packets=packets,
         last_packet_bytes=size - (packets - 1) * conf.payload_bytes + conf.header_bytes,
         wire_bytes=wire_bytes,

@@ -6,6 +6,7 @@ GPUs share becomes a node.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,10 @@ def build_fabric(preset: Preset, hosts: int) -> Fabric:
     gpus = hosts * preset.gpus_per_host
     check_size(gpus)
     if not preset.nics_per_host and hosts > preset.hosts_per_domain:
-        raise InputError(f"With nics=0 nothing joins the {hosts:,} hosts of {gpus:,} GPUs.")
+        raise InputError(
+            f"Without NICs nothing joins the {hosts:,} hosts of {gpus:,} GPUs. "
+            "Give nics and nic_gbit above 0."
+        )
     network = _plan_network(preset, hosts)
     count = _count_nodes(preset, hosts, network)
     _check_size(preset, network, count)
@@ -60,7 +64,10 @@ def build_fabric(preset: Preset, hosts: int) -> Fabric:
         preset.nic_gbit if nics else 0,
         preset.network,
     )
-    return wire_roles(preset.name, hardware, np.repeat(list(count), list(count.values())), *cables)
+    roles = np.repeat(list(count), list(count.values()))
+    fabric = wire_roles(preset.name, hardware, roles, *cables)
+    has_trunks = preset.topology.name == RAILS.name and count[Role.SPINE]
+    return replace(fabric, trunk_switch=first[Role.SPINE]) if has_trunks else fabric
 
 
 def _plan_network(preset: Preset, hosts: int) -> _Network:

@@ -5,6 +5,7 @@ import numpy as np
 from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.fabric.infer import carrying_links, node_roles
 from hta_replay.fabric.model import Fabric, NodeKind, Role
+from hta_replay.fabric.names import NodeNames
 
 
 def cable_tiers(role: Ints, ends: Ints) -> Ints:
@@ -58,6 +59,18 @@ def unreachable_gpus(fabric: Fabric) -> Ints:
         reached = np.concatenate((by_switches, next_to[its & to_gpu], off[[doubtful]]))
         lacking[doubtful] = len(np.unique(reached)) < len(gpus)
     return np.searchsorted(gpus, off[lacking])
+
+
+def why_no_path(fabric: Fabric, source: int, destination: int) -> str:
+    names, failed = NodeNames(node_roles(fabric)), fabric.failed_cables
+    one, other = (f"node {node} ({names.name(node)})" for node in (source, destination))
+    cause = "Look for missing or failed links; a GPU does not forward."
+    if len(own := failed[np.isin(failed, (source, destination)).any(axis=1)]):
+        cause = (
+            f"The link {'-'.join(map(names.name, own[0]))} has failed, and no GPU forwards for "
+            "another. Restore it, or list it under slow_links."
+        )
+    return f"{fabric.name} has no path from {one} to {other}. {cause}"
 
 
 def _islands(fabric: Fabric, forwards: Flags) -> Ints:

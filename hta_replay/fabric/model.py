@@ -59,6 +59,7 @@ class Fabric:
     bits_per_s: Floats
     latency_ns: Ints
     notices: tuple[str, ...] = ()  # what was dropped or guessed
+    trunk_switch: int | None = None  # each of its links stands for many cables
     # The rest is for describing and converting; no network model reads it.
     sources: tuple[Path, ...] = ()  # the files that it was read from
     node_role: Ints | None = None  # None where only the links tell

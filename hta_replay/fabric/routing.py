@@ -11,6 +11,7 @@ import numpy as np
 from hta_replay.arrays import Flags, Ints, by_key, spread
 from hta_replay.compiled import inlined, lean
 from hta_replay.errors import InputError
+from hta_replay.fabric.health import why_no_path
 from hta_replay.fabric.model import Fabric, NodeKind
 
 DESTINATION_PORT = 100
@@ -114,12 +115,12 @@ def hop_counts(router: Router) -> Ints:
     return hops
 
 
-def first_hops(router: Router) -> Ints:
+def first_hops(router: Router, fabric: Fabric) -> Ints:
     """Where each flow's hops begin if those of all flows stand in a row, and where the row ends."""
     hops = hop_counts(router)
     if not hops.all():
         source, destination = router.source[hops.argmin()], router.destination[hops.argmin()]
-        raise InputError(f"The fabric has no path from node {source} to {destination}.")
+        raise InputError(why_no_path(fabric, source, destination))
     return np.append(0, np.cumsum(hops))
 
 
@@ -257,7 +258,7 @@ class Routes(NamedTuple):
 def find_routes(fabric: Fabric, source: Ints, destination: Ints) -> Routes:
     """The paths that these flows take if they are released in this order."""
     router = build_router(fabric, source, destination)
-    first_hop = first_hops(router)
+    first_hop = first_hops(router, fabric)
     hop_link, hop_ack_link = np.empty((2, first_hop[-1]), dtype=np.int64)
     route_all(router, first_hop, hop_link, hop_ack_link)
     hop_flow = np.repeat(np.arange(len(source)), np.diff(first_hop))

@@ -7,8 +7,8 @@ import pandas as pd
 
 from hta_replay.arrays import Floats
 from hta_replay.engine.conf import NetworkConf
-from hta_replay.engine.framing import frame
-from hta_replay.engine.plan import Flows, LinkUse, Schedule
+from hta_replay.engine.framing import link_speeds
+from hta_replay.engine.plan import LinkUse, Schedule
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 
@@ -17,10 +17,10 @@ _USUAL_ROWS = 1_000_000
 _MOST_ROWS = 20_000_000
 
 
-def link_capacity(flows: Flows, fabric: Fabric, conf: NetworkConf) -> Floats:
+def link_capacity(fabric: Fabric, conf: NetworkConf) -> Floats:
     """In bytes per ns. A little above the stated speed, as ns-3 rounds packet times down."""
-    framing = frame(flows, fabric, conf)
-    return np.where(framing.packet_ns > 0, framing.capacity, fabric.bytes_per_ns)
+    speeds = link_speeds(fabric, conf)
+    return np.where((speeds.packet_ns > 0) | speeds.is_trunk, speeds.capacity, fabric.bytes_per_ns)
 
 
 def link_totals(schedule: Schedule, fabric: Fabric, capacity: Floats) -> pd.DataFrame:

@@ -77,7 +77,7 @@ def simulate(
 
     bin_ns = choose_bin_ns(run("Sizing bins", "fluid", 0), bin_ns) if link_use or bin_ns else 0
     schedule = run("Simulating", model, bin_ns)
-    use, capacity = schedule.link_use, link_capacity(plan.flows, fabric, conf)
+    use, capacity = schedule.link_use, link_capacity(fabric, conf)
     doubts = notices.input_notices(records, depends, waits, conf)
     found = (*schedule.cautions, *records.warnings, *renumbered, *doubts, *fabric.notices)
     for warning in found:

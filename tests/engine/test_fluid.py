@@ -117,8 +117,8 @@ def test_a_plan_without_flows_runs(conf):
     ("broken", "message"),
     [
         (plan([(0, 0, 1, 9), (0, 1, 0, 9)], [(0, 1, 0), (1, 0, 0)]), "cycle"),
-        (plan([(0, 0, 4, 9)]), "no path from node 0 to 4"),
-        (plan([(0, 1, 1, 9)]), "no path from node 1 to 1"),
+        (plan([(0, 0, 4, 9)]), "no path from node 0 .gpu0. to node 4"),
+        (plan([(0, 1, 1, 9)]), "no path from node 1 .gpu1. to node 1"),
         (plan([(0, 0, 1, 9)], cap=0.0), "over a century"),
         (plan([(0, 0, 1, MIB)], cap=1e-15), "over a century"),
     ],

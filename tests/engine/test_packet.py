@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hta_replay.engine import window
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.packet import run as packet_run
-from hta_replay.engine.packet import window
 from hta_replay.engine.packet.chance import seeded
 from hta_replay.engine.packet.run import run_packets
 from hta_replay.engine.plan import UNBOUND_NS, Edges, Flows, Plan, Watch
@@ -161,7 +161,7 @@ def chain(switches):
         (star(2, 40e9), {}, "no entry for ports of 40 Gbps"),
         (star(2, 800e9), {"congestion_control": "hpcc"}, "can't name a port speed of 800 Gbps"),
         (chain(6), {"congestion_control": "hpcc"}, "more switches than the 5"),
-        (star(2, 7200e9, hub=NVSWITCH), {}, "7200 Gbps that makes it up to 13% too short"),
+        (star(2, 7200e9, hub=NVSWITCH), {}, "7200 Gbps that makes it 13% too short"),
         (replace(star(), error_rate=np.full(4, 0.01)), {}, "4 links in use have an error rate"),
     ],
 )
@@ -221,10 +221,10 @@ def test_the_generator_is_ns3s():
 def test_a_large_fabrics_window_is_found_from_one_gpu_of_each_kind(monkeypatch):
     fabric = leaves_and_spine(8, 8, uplink_bits_per_s=400e9)
     fabric.latency_ns[[2 * 13, 2 * 13 + 1, 2 * 42, 2 * 42 + 1]] = 1500  # two GPUs' cables
-    none, rate = np.zeros(0, dtype=int), fabric.bits_per_s.astype(int)
+    none = np.zeros(0, dtype=int)
     rtt_ns = 2 * (1500 + 500 + 500 + 1500) + 4 * 81
     monkeypatch.setattr(window, "_MOST_LINK_VISITS", 0)
-    found = window.window_and_rtt(fabric, build_router(fabric, none, none), rate, 4096)
+    found = window.window_and_rtt(fabric, build_router(fabric, none, none), 4096)
     assert found == (50 * rtt_ns, rtt_ns)
 
 

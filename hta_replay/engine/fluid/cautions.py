@@ -7,10 +7,10 @@ import numpy as np
 from hta_replay.arrays import Flags
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.fluid.loop import Run, Transport
+from hta_replay.engine.link_cautions import link_cautions
 from hta_replay.fabric.model import Fabric, NodeKind
 
 _NOTABLE_DELAY = 0.15  # of a flow's time
-_FAIR_ROUNDING = 0.05
 _REMEDY = "Use --model packet for their times."
 
 
@@ -20,7 +20,7 @@ def cautions(run: Run, transport: Transport, fabric: Fabric, conf: NetworkConf) 
     for touched, what in _congestion(run, transport, fabric, conf):
         if touched.any():
             yield f"{touched.sum():,} of {len(touched):,} flows {what} {_REMEDY}"
-    yield from _about_links(run, transport, fabric)
+    yield from link_cautions(run.network.links["room"] > 0, fabric, conf)
     if slack := run.network.state["slack"]:
         yield (
             f"To save time, the fluid model let full links idle by up to {slack * 100:g}%. Flows "
@@ -52,19 +52,6 @@ def _congestion(
         _delayed(run, transport),
         "would wait in queues that other flows keep up, and may take longer than shown.",
     )
-
-
-def _about_links(run: Run, transport: Transport, fabric: Fabric) -> Iterator[str]:
-    used = run.network.links["room"] > 0
-    if fabric.error_rate is not None and (lossy := (fabric.error_rate[used] > 0).sum()):
-        yield f"{lossy:,} links in use have an error rate, but the fluid model loses no packet."
-    too_short = np.where(used, 1 - fabric.bytes_per_ns / transport.framing.capacity, 0)
-    if too_short.max() > _FAIR_ROUNDING:
-        yield (
-            "As in ns-3, a packet's time on a link is rounded down to whole ns. At "
-            f"{fabric.bits_per_s[too_short.argmax()] / 1e9:g} Gbps that makes it "
-            f"{too_short.max():.0%} too short. A larger PACKET_PAYLOAD_SIZE lessens this."
-        )
 
 
 def _crossing(run: Run, links: Flags) -> Flags:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hta_replay.arrays import Flags, Ints, Record, Records, records
+from hta_replay.arrays import Ints, Record, Records, records
 from hta_replay.compiled import inlined
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.fluid.network import Network, members_of, path_of
 from hta_replay.engine.framing import Framing
+from hta_replay.engine.window import window_and_rtt
 from hta_replay.fabric.model import Fabric, NodeKind
-from hta_replay.fabric.routing import build_router, find_routes, hop_counts
+from hta_replay.fabric.routing import Router
 
 _NOTABLE_CHANGE = 1 / 4
 _PFC_RESERVE_BYTES = 4096
@@ -29,7 +30,7 @@ class Queues(NamedTuple):
     stale_count: Ints  # one number
 
 
-def empty_queues(fabric: Fabric, conf: NetworkConf, framing: Framing) -> Queues:
+def empty_queues(fabric: Fabric, router: Router, conf: NetworkConf, framing: Framing) -> Queues:
     ports = records(
         len(fabric.link_from),
         # Integrals over time, up to `since_ns`
@@ -64,23 +65,10 @@ def empty_queues(fabric: Fabric, conf: NetworkConf, framing: Framing) -> Queues:
         marking_ns=np.int64,
     )
     flows["wire_bytes"] = framing.wire_bytes
-    window_bytes = _window_bytes(fabric, conf) if conf.has_window else np.inf
+    window = window_and_rtt(fabric, router, conf.payload_bytes)[0] if conf.has_window else 0
+    window_bytes = float(max(window, conf.payload_bytes)) if window else np.inf
     stale, stale_count = np.empty(len(ports), dtype=np.int64), np.zeros(1, dtype=np.int64)
     return Queues(window_bytes, ports, flows, stale, stale_count)
-
-
-def _window_bytes(fabric: Fabric, conf: NetworkConf) -> float:
-    """ns-3 takes the largest bandwidth-delay product of any two GPUs; here one is the first."""
-    others = fabric.gpu_nodes
-    first = np.repeat(others[:1], len(others))
-    reached: Flags = hop_counts(build_router(fabric, first, others)) > 0
-    if not reached.any():
-        return np.inf
-    routes = find_routes(fabric, first[reached], others[reached])
-    rate = fabric.bytes_per_ns[routes.hop_link]
-    round_trip = 2 * routes.latency_ns + np.bincount(routes.hop_flow, conf.payload_bytes // rate)
-    product = round_trip * np.minimum.reduceat(rate, routes.first_hop[:-1])
-    return float(max(product.max(), conf.payload_bytes))
 
 
 @inlined

@@ -58,9 +58,9 @@ def _over_pipes(plan: Plan, fabric: Fabric) -> tuple[Run, None]:
 def _over_packets(plan: Plan, fabric: Fabric, conf: NetworkConf) -> tuple[Run, Transport]:
     router = build_router(fabric, plan.flows.source, plan.flows.destination)
     framing = frame(plan.flows, fabric, conf)
-    first_hop = first_hops(router)
+    first_hop = first_hops(router, fabric)
     network = empty_network(first_hop, framing.wire_bytes, framing.max_rate, framing.capacity)
-    queues = empty_queues(fabric, conf, framing)
+    queues = empty_queues(fabric, router, conf, framing)
     run = _new_run(plan, network, *np.zeros((2, len(network.flows)), dtype=np.int64))
     return run, Transport(router, framing, np.zeros_like(network.hop_link), queues)
 

@@ -7,18 +7,18 @@ from numpy.typing import ArrayLike
 
 from hta_replay.arrays import Ints
 from hta_replay.engine.conf import NetworkConf
+from hta_replay.engine.link_cautions import link_cautions
 from hta_replay.engine.packet import hpcc
 from hta_replay.engine.packet.setup import shared_bytes
 from hta_replay.engine.packet.state import Network
 from hta_replay.fabric.model import Fabric
 
-_FAIR_ROUNDING = 1.05  # by which a link may beat its speed unremarked
-
 
 def cautions(net: Network, fabric: Fabric, conf: NetworkConf) -> Iterator[str]:
     yield from _buffers(net, fabric, conf)
-    yield from _links(net, fabric, conf)
-    switch_rates = net.ports["rate"][net.ports["at_switch"] & (net.ports["sent_bytes"] > 0)]
+    used = net.ports["sent_bytes"] > 0
+    yield from link_cautions(used, fabric, conf)
+    switch_rates = net.ports["rate"][used & net.ports["at_switch"] & ~net.ports["is_trunk"]]
     if conf.congestion_control == "hpcc":
         yield from _telemetry(net, switch_rates)
     elif conf.marks_ecn and (unlisted := _unlisted(switch_rates, conf.ecn_speeds)).size:
@@ -43,21 +43,6 @@ def _buffers(net: Network, fabric: Fabric, conf: NetworkConf) -> Iterator[str]:
             f"At {len(short):,} switches, such as node {short[0]}, the ports' PFC headroom alone "
             f"needs more than BUFFER_SIZE ({conf.buffer_mib} MiB). As in ns-3, they acted as if "
             f"they had gigabytes. Give {conf.buffer_mib - (shared[short].min() >> 20)} or more."
-        )
-
-
-def _links(net: Network, fabric: Fabric, conf: NetworkConf) -> Iterator[str]:
-    used = net.ports["sent_bytes"] > 0
-    if fabric.error_rate is not None and (lossy := (fabric.error_rate[used] > 0).sum()):
-        yield f"{lossy:,} links in use have an error rate, but the packet model loses no packet."
-    rates = np.unique(net.senders["nic_rate"])
-    packet_ns = (conf.payload_bytes + conf.header_bytes) * 8e9 / rates
-    if (fast := packet_ns > np.floor(packet_ns) * _FAIR_ROUNDING).any():
-        worst = (1 - np.floor(packet_ns) / packet_ns).max()
-        yield (
-            f"As in ns-3, a packet's time on a link is rounded down to whole ns. At "
-            f"{_speeds(rates[fast])} that makes it up to {worst:.0%} too short. A larger "
-            "PACKET_PAYLOAD_SIZE lessens this."
         )
 
 

@@ -17,13 +17,22 @@ def wire_ns(size: int, rate: int) -> int:
 @inlined
 def transmit(net: Network, link: int, packet: int) -> None:
     run, port, size = net.globals[0], net.ports[link], net.events[packet].size
-    end_ns = run.now + wire_ns(size, port.rate)
+    end_ns = _trunk_end_ns(run, port, size) if port.is_trunk else run.now + wire_ns(size, port.rate)
     port.busy = True
     port.sent_bytes += size
     schedule(net, unsigned(FIRST_PORT_EVENT + link), end_ns)
     schedule(net, packet, end_ns + port.latency_ns)
     if run.bin_ns:
         _count_use(run, net.use, port, link, size, end_ns)
+
+
+@called
+def _trunk_end_ns(run: Globals, port: Port, size: int) -> int:
+    """While packets follow each other closely, each makes up for the rounding of the one before."""
+    owed = port.trunk_owed if run.now == port.trunk_free_ns else 0
+    time_ns, port.trunk_owed = divmod(size * 8_000_000_000 + owed, port.rate)
+    port.trunk_free_ns = run.now + time_ns
+    return port.trunk_free_ns
 
 
 @called

@@ -4,6 +4,7 @@ import numpy as np
 
 from hta_replay.arrays import Floats, Ints
 from hta_replay.engine.conf import NetworkConf
+from hta_replay.engine.framing import FASTEST_BITS_PER_S, link_speeds, whole_rates
 from hta_replay.engine.packet import state
 from hta_replay.engine.packet.chance import seeded, streams_of_set_up
 from hta_replay.engine.packet.link import FIRST_PORT_EVENT
@@ -11,12 +12,11 @@ from hta_replay.engine.packet.roster import SLOTS_PER_FLOW
 from hta_replay.engine.packet.state import LONG_AGO, NEVER, PATH_END, PORT_FREE, Network
 from hta_replay.engine.packet.switch import RESERVED_BYTES
 from hta_replay.engine.packet.tables import Table, doubled, table
-from hta_replay.engine.packet.window import window_and_rtt
 from hta_replay.engine.plan import UNBOUND_NS, Flows
+from hta_replay.engine.window import window_and_rtt
 from hta_replay.fabric.model import Fabric, NodeKind
 from hta_replay.fabric.routing import Router, first_hops
 
-_FASTEST_BITS_PER_S = 1e15  # any packet takes 0 ns from here on
 _AMPLE_BYTES = 2**40  # no more is ever under way, and sums of it stay within 64 bits
 _LEAST_SPARE_EVENTS = 1024
 _WHEEL_BITS = 6, 16  # fewest and most
@@ -25,11 +25,11 @@ _WHEEL_BITS = 6, 16  # fewest and most
 def empty_network(
     flows: Flows, fabric: Fabric, router: Router, conf: NetworkConf, bin_ns: int, seed: int
 ) -> Network:
-    ports, hops = _ports(fabric, conf), np.diff(first_hops(router))
+    ports, hops = _ports(fabric, conf), np.diff(first_hops(router, fabric))
     packet_ns = max(conf.payload_bytes + conf.header_bytes, conf.ack_bytes) * 8e9 / ports["rate"]
     buckets = _wheel_length(packet_ns + fabric.latency_ns)
     stamps = hops.max(initial=0) if conf.congestion_control == "hpcc" else 0
-    run = _globals(conf, *window_and_rtt(fabric, router, ports["rate"], conf.payload_bytes))
+    run = _globals(conf, *window_and_rtt(fabric, router, conf.payload_bytes))
     run["stamps_per_packet"] = stamps
     if bin_ns > 0:
         run["bin_ns"] = bin_ns
@@ -103,14 +103,16 @@ def _own_events(links: int, flows: int) -> Table[state.Event]:
 
 
 def _ports(fabric: Fabric, conf: NetworkConf) -> Table[state.Port]:
-    rate = _rates(fabric)
+    speeds = link_speeds(fabric, conf)
+    rate = whole_rates(speeds.bits_per_s)
     kmin, kmax, pmax = conf.ecn_thresholds(rate)
     first_gpu_rates = rate[np.isin(fabric.link_from, fabric.gpu_nodes[:1])]
-    halvings = np.ceil(np.log2(rate / next(iter(first_gpu_rates), _FASTEST_BITS_PER_S)))
+    halvings = np.ceil(np.log2(rate / next(iter(first_gpu_rates), FASTEST_BITS_PER_S)))
     return table(
         state.Port,
         len(rate),
         rate=rate,
+        is_trunk=speeds.is_trunk,
         latency_ns=fabric.latency_ns,
         ignores_pause=conf.acks_ignore_pause & (fabric.node_kind[fabric.link_from] == NodeKind.GPU),
         at_switch=fabric.node_kind[fabric.link_from] == NodeKind.SWITCH,
@@ -125,12 +127,8 @@ def _ports(fabric: Fabric, conf: NetworkConf) -> Table[state.Port]:
     )
 
 
-def _rates(fabric: Fabric) -> Ints:
-    return np.clip(fabric.bits_per_s, 1, _FASTEST_BITS_PER_S).round().astype(np.int64)
-
-
 def _headroom(fabric: Fabric) -> Ints:
-    on_wire_bytes = _rates(fabric) * fabric.latency_ns.astype(np.float64) / 8e9
+    on_wire_bytes = whole_rates(fabric.bits_per_s) * fabric.latency_ns.astype(np.float64) / 8e9
     return 3 * np.minimum(on_wire_bytes, _AMPLE_BYTES).astype(np.int64)
 
 

@@ -46,6 +46,7 @@ class Port:
     paused: bool
     ignores_pause: bool  # with its queue, which at a NIC holds only ACKs
     at_switch: bool  # and so marks, and adds telemetry
+    is_trunk: bool
     own_turn: bool  # an NVSwitch alternates between others' packets and its own
     frames_waiting: Small  # PFC frames, which are pauses and resumes in turn
     # The queue of forwarded packets and of this node's ACKs
@@ -76,6 +77,8 @@ class Port:
     ecn_marks: int
     pfc_pauses: int
     overflows: int
+    trunk_free_ns: int
+    trunk_owed: int  # what rounding took off its last packet's time, in units of 1 / `rate` ns
 
 
 class Buffer:

@@ -4,6 +4,7 @@ import numpy as np
 
 from hta_replay.arrays import Floats, Ints
 from hta_replay.compiled import compiled
+from hta_replay.engine.framing import whole_rates
 from hta_replay.fabric.model import Fabric
 from hta_replay.fabric.routing import Router
 
@@ -11,9 +12,9 @@ _MOST_LINK_VISITS = 50_000_000
 _LIKENESS_HOPS = 6
 
 
-def window_and_rtt(fabric: Fabric, router: Router, rate: Ints, payload: int) -> tuple[int, int]:
+def window_and_rtt(fabric: Fabric, router: Router, payload: int) -> tuple[int, int]:
     """In bytes and ns. Both are 0 if no two GPUs are joined."""
-    gpus = fabric.gpu_nodes
+    gpus, rate = fabric.gpu_nodes, whole_rates(fabric.bits_per_s)
     if len(gpus) * len(rate) > _MOST_LINK_VISITS:
         gpus = gpus[np.unique(_surroundings(fabric)[gpus], return_index=True)[1]]
     link_rtt_ns = 2 * fabric.latency_ns + payload * 8_000_000_000 // rate
