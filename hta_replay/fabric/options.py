@@ -1,6 +1,7 @@
 """The options that change a preset, as they stand after its name or in a cluster file."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
@@ -22,6 +23,8 @@ _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _NETWORKS = ("ib", "roce", "efa", "slingshot", "tcp")
 _TOPOLOGY_OPTIONS = ("nics_per_leaf", "spines", "uplink_gbit", "oversubscription", "leaves_per_pod")
 _LEAST_DEFAULT_GPUS = 8
+_TYPE_NAMES = {"int": "a whole number", "float": "a number", "str": "text"}
+_TYPE_NAMES |= {"array": "a list", "object": "keys and values"}
 
 
 class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -67,6 +70,8 @@ def checked(values: Mapping[Any, Any], kind: type[_Struct]) -> _Struct:
         cause, _, where = str(error).replace(" | null", "").partition(" - at `$.")
         where = where.rstrip("`")
         value = f" is {values[where]!r:.40}" if where in values else ""
+        cause = re.sub(r"`(\w+)`", lambda found: _TYPE_NAMES.get(found[1], found[0]), cause)
+        cause = cause.removesuffix(", got text")
         raise InputError(f"{where}{value}: {cause}.".removeprefix(": ")) from error
 
 
@@ -113,6 +118,7 @@ def _hosts(preset: Preset, options: Options, needed: int | None) -> int:
 
 
 def _changed(preset: Preset, options: Options) -> Preset:
+    most_in_domain = preset.gpus_per_domain
     same_name = _given(options, ("gpu", "nvlink_gbit", "nics", "nic_gbit", "latency_ns"))
     preset = preset._replace(
         **same_name,
@@ -120,10 +126,11 @@ def _changed(preset: Preset, options: Options) -> Preset:
         network=one_of(options.network or preset.network, _NETWORKS, "network"),
         topology=_changed_topology(preset.topology, options),
     )
-    if preset.nics_per_host and preset.nic_gbit < _LEAST_GBIT:
-        raise InputError("nic_gbit can be 0 only with nics=0.")
-    if options.gpus_per_domain is None:
-        return preset
+    if preset.nic_gbit < _LEAST_GBIT:
+        preset = preset._replace(nics=0)
+    if options.gpus_per_domain is None:  # larger hosts give a rack's switch no more ports
+        hosts = min(preset.hosts_per_domain, most_in_domain // preset.gpus_per_host)
+        return preset._replace(hosts_per_domain=max(hosts, 1))
     hosts, rest = divmod(options.gpus_per_domain, preset.gpus_per_host)
     if rest:
         raise InputError(f"gpus_per_domain must be a multiple of {preset.gpus_per_host}, a host's.")

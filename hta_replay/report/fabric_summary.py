@@ -14,6 +14,7 @@ from hta_replay.fabric.infer import node_roles
 from hta_replay.fabric.model import Fabric, Role
 from hta_replay.fabric.names import NodeNames
 from hta_replay.report.text import printable
+from hta_replay.report.widgets import add_row, new_table
 
 Summary = dict[str, Any]
 _MOST_NAMED = 6
@@ -159,9 +160,7 @@ def _facts(*facts: tuple[str, str]) -> Table:
 
 
 def _table(headers: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Table:
-    table = Table(headers[0], box=None, pad_edge=False, header_style="dim")
-    for header in headers[1:]:
-        table.add_column(header, justify="right", no_wrap=True)
+    table = new_table(*headers)
     for row in rows:
-        table.add_row(*row)
+        add_row(table, *row)
     return table

@@ -101,8 +101,15 @@ def test_an_nvl72_domain_spans_18_hosts():
     assert rates_on_path(fabric, 0, 72) == [50, 50]
 
 
-def test_one_domain_needs_no_nics():
-    fabric = open_fabric("dgx-a100:nics=0,nic_gbit=0", gpus=8)
+@pytest.mark.parametrize(("per_host", "per_domain"), [(2, 36), (8, 72), (72, 72)])
+def test_an_nvl72_domain_never_has_more_than_72_gpus(per_host, per_domain):
+    fabric = open_fabric(f"gb200-nvl72:gpus_per_node={per_host}", gpus=144)
+    assert fabric.hardware.gpus_per_domain == per_domain
+
+
+@pytest.mark.parametrize("options", ["nics=0", "nics=0,nic_gbit=0", "nics=4,nic_gbit=0"])
+def test_one_domain_needs_no_nics(options):
+    fabric = open_fabric(f"dgx-a100:{options}", gpus=8)
     assert len(fabric.link_from) == 16
     assert fabric.hardware.nics_per_host == 0
 
@@ -185,9 +192,9 @@ def test_case_and_spaces_do_not_matter():
         ("dgx-h100:nodes=2", "no option 'nodes'. Choose from gpus, hosts"),
         ("dgx-h100:gpus", "key=value"),
         ("dgx-h100:gpus=16,gpus=32", "twice"),
-        ("dgx-h100:gpus=many", "gpus is 'many'"),
+        ("dgx-h100:gpus=many", "gpus is 'many': Expected a whole number.$"),
         ("dgx-h100:nic_gbit=nan", "nic_gbit is 'nan'"),
-        ("dgx-h100:nic_gbit=0", "only with nics=0"),
+        ("dgx-h100:nic_gbit=0", "nothing joins the 2 hosts"),
         ("dgx-h100:network=myrinet", "ib, roce, efa, slingshot"),
         ("dgx-h100:topology=torus", "rails, switch, spectrum-x"),
         ("dgx-h100:gpus=8", "has 8 GPUs, and 16 are needed"),
