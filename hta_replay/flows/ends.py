@@ -8,8 +8,8 @@ import pandas as pd
 
 from hta_replay.arrays import Flags, Ints
 from hta_replay.errors import InputError
+from hta_replay.fabric.health import why_no_path
 from hta_replay.fabric.model import Fabric, NodeKind
-from hta_replay.fabric.presets import PRESETS
 from hta_replay.fabric.resolve import open_fabric
 from hta_replay.fabric.routing import build_router, hop_counts
 from hta_replay.flows.records import FlowRecords, Origin, first_set
@@ -29,7 +29,6 @@ class _Ends(NamedTuple):
 
     node: Ints
     meant_as_nvswitch: Flags
-    meant_as_gpu: Flags
     rows: Ints  # by flow
     origin: Origin
 
@@ -42,56 +41,53 @@ class _Ends(NamedTuple):
 def place_flows(records: FlowRecords, rows: Ints, spec: FabricSpec) -> Placed:
     """`rows` are those of the flows. A preset gets as many GPUs as they need."""
     ends = _read_ends(records, rows)
-    warnings: tuple[str, ...] = ()
-    if isinstance(spec, str) and spec.partition(":")[0].strip().lower() in PRESETS:
-        fabric = _preset_to_fit(spec, ends)
-        ends, warnings = _renumber_nvswitches(ends, fabric)
-    else:
-        fabric = spec if isinstance(spec, Fabric) else _file_to_fit(spec, ends)
-    _check_kinds(ends, fabric)
+    fabric = spec if isinstance(spec, Fabric) else _fabric_to_fit(spec, ends)
+    ends = _check_gpus(ends, fabric)
+    ends, warnings = _renumber_nvswitches(ends, fabric)
     source, destination = ends.node.T
     if (flow := first_set(hop_counts(build_router(fabric, source, destination)) == 0)) is not None:
-        raise ends.origin.error(
-            rows[flow],
-            f"{fabric.name} has no path from node {source[flow]} to node {destination[flow]}. "
-            "Look for missing or failed links; a GPU does not forward.",
-        )
+        raise ends.origin.error(rows[flow], why_no_path(fabric, *ends.node[flow]))
     return Placed(fabric, ends.node, warnings)
 
 
 def _read_ends(records: FlowRecords, rows: Ints) -> _Ends:
     """NVSwitches are numbered after the GPUs, so an NVLS flow's is its larger end."""
     node = np.column_stack([records.numbers(end)[rows] for end in ("src", "dst")])
-    is_nvls = labelled = np.zeros(len(rows), dtype=bool)
+    is_nvls = np.zeros(len(rows), dtype=bool)
     if "conn_type" in records.table:
-        label = records.table["conn_type"]
-        is_nvls, labelled = label.isin(_NVLS).to_numpy()[rows], label.notna().to_numpy()[rows]
-    meant = is_nvls[:, np.newaxis] & (node > node[:, ::-1])
-    return _Ends(node, meant, (labelled & ~is_nvls)[:, np.newaxis], rows, records.origin)
+        is_nvls = records.table["conn_type"].isin(_NVLS).to_numpy()[rows]
+    return _Ends(node, is_nvls[:, np.newaxis] & (node > node[:, ::-1]), rows, records.origin)
 
 
-def _gpu_ends(ends: _Ends) -> Ints:
-    return np.where(ends.meant_as_nvswitch, 0, ends.node)
-
-
-def _preset_to_fit(spec: str, ends: _Ends) -> Fabric:
-    gpus = _gpu_ends(ends)
+def _fabric_to_fit(spec: str | os.PathLike[str], ends: _Ends) -> Fabric:
+    gpus = np.where(ends.meant_as_nvswitch, 0, ends.node)
+    last = int(gpus.max(initial=0))
     try:
-        return open_fabric(spec, int(gpus.max(initial=0)) + 1)
+        return open_fabric(spec, last + 1)
     except InputError as error:
-        open_fabric(spec, 1)  # raises if the fault is in the preset's options
+        fabric = open_fabric(spec, 1)  # raises if the fault is the fabric's own
+        if last <= fabric.gpu_nodes[-1]:  # a file that numbers switches before GPUs
+            return fabric
         raise ends.error(int(gpus.argmax()), f"is not a GPU of the fabric. {error}") from error
 
 
-def _file_to_fit(spec: str | os.PathLike[str], ends: _Ends) -> Fabric:
-    try:
-        return open_fabric(spec, int(_gpu_ends(ends).max(initial=0)) + 1)
-    except InputError:
-        return open_fabric(spec)  # if it is too small, the checks name a line
+def _check_gpus(ends: _Ends, fabric: Fabric) -> _Ends:
+    """Also turns NVLS flows round, on a fabric that numbers its NVSwitches first."""
+    kind = np.append(fabric.node_kind, -1)[np.minimum(ends.node, len(fabric.node_kind))]
+    meant = ends.meant_as_nvswitch
+    meant = meant ^ (meant[:, ::-1] & (kind == NodeKind.NVSWITCH)).any(axis=1, keepdims=True)
+    if (place := first_set((~meant & (kind != NodeKind.GPU)).ravel())) is None:
+        return ends._replace(meant_as_nvswitch=meant)
+    problem = {
+        NodeKind.SWITCH: f"is a switch of {fabric.name}, where no flow can end",
+        NodeKind.NVSWITCH: f"is an NVSwitch of {fabric.name}, but the flow's conn_type is not NVLS",
+    }.get(kind.flat[place], f"is not in {fabric.name}")
+    remedy = f"That fabric has {len(fabric.gpu_nodes):,} GPUs; take one that fits the flows."
+    raise ends.error(place, f"{problem}. {remedy}")
 
 
 def _renumber_nvswitches(ends: _Ends, fabric: Fabric) -> tuple[_Ends, tuple[str, ...]]:
-    """A preset's NVSwitch ids depend on its size, so each recorded one becomes its GPUs' own."""
+    """NVSwitch ids depend on a fabric's size, so each recorded one becomes its GPUs' own."""
     places = np.flatnonzero(ends.meant_as_nvswitch)
     node = ends.node.flatten()
     recorded, gpu = node[places], node[places ^ 1]
@@ -115,22 +111,3 @@ def _renumber_nvswitches(ends: _Ends, fabric: Fabric) -> tuple[_Ends, tuple[str,
         f"such as node {recorded[moved]} to node {own[moved]}."
     )
     return ends._replace(node=node.reshape(-1, 2)), (notice,)
-
-
-def _check_kinds(ends: _Ends, fabric: Fabric) -> None:
-    nodes = len(fabric.node_kind)
-    kind = np.append(fabric.node_kind, -1)[np.minimum(ends.node, nodes)]
-    remedy = f"That fabric has {len(fabric.gpu_nodes):,} GPUs; take one that fits the flows."
-    faults = {
-        f"is not in {fabric.name}": kind < 0,
-        f"is a switch of {fabric.name}, where no flow can end": kind == NodeKind.SWITCH,
-        f"is the NVSwitch of an NVLS flow, but a GPU of {fabric.name}": (
-            ends.meant_as_nvswitch & (kind == NodeKind.GPU).all(axis=1, keepdims=True)
-        ),
-        f"is an NVSwitch of {fabric.name}, but the flow's conn_type is not NVLS": (
-            ends.meant_as_gpu & (kind == NodeKind.NVSWITCH)
-        ),
-    }
-    if (place := first_set(np.any(list(faults.values()), axis=0).ravel())) is not None:
-        problem = next(text for text, found in faults.items() if found.flat[place])
-        raise ends.error(place, f"{problem}. {remedy}")

@@ -7,7 +7,8 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from hta_replay.errors import writing
-from hta_replay.fabric.model import NodeKind
+from hta_replay.fabric.infer import node_roles
+from hta_replay.fabric.names import NodeNames
 from hta_replay.flows.simulation import Simulation
 from hta_replay.report.summary import Summary
 
@@ -48,9 +49,9 @@ def _congestion(result: Simulation) -> Summary:
 
 def _listed(links: pd.DataFrame, result: Simulation) -> list[Summary]:
     listed = links.head(_LINKS_LISTED).round({"utilization": 4})
+    names = NodeNames(node_roles(result.fabric))
     for end in "from", "to":
-        kinds = result.fabric.node_kind[listed[f"{end}_node"]]
-        listed[f"{end}_kind"] = [NodeKind(kind).name.lower() for kind in kinds]
+        listed[f"{end}_name"] = listed[f"{end}_node"].map(names.name)
     return listed.to_dict("records")  # type: ignore[return-value]
 
 

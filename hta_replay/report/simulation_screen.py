@@ -13,7 +13,6 @@ from hta_replay.report.text import byte_size, duration, printable
 from hta_replay.report.widgets import add_row, assumption_list, heading, line, new_table
 from hta_replay.trace.notices import count_of
 
-_KINDS = {"gpu": "GPU", "nvswitch": "NVSwitch", "switch": "switch"}
 _QUEUES_SHOWN = 3
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1
@@ -46,10 +45,10 @@ def _hottest_links(links: list[Summary]) -> Iterator[RenderableType]:
     if not links:
         return
     yield heading("Hottest links", "use is the mean over the makespan")
-    table = new_table("link", "Gbit/s", "carried", "use")
+    table = new_table("link", "nodes", "Gbit/s", "carried", "use")
     for link in links:
         carried, use = byte_size(link["wire_bytes"]), f"{link['utilization']:.1%}"
-        add_row(table, _link_name(link), f"{link['gbit']:,g}", carried, use)
+        add_row(table, *_link_cells(link), f"{link['gbit']:,g}", carried, use)
     yield table
 
 
@@ -58,17 +57,16 @@ def _congestion(congestion: Summary) -> Iterator[RenderableType]:
     totals = f"{count_of(marks, 'ECN mark')} and {count_of(pauses, 'PFC pause')} in all"
     queues = congestion["deepest_queues"][:_QUEUES_SHOWN]
     yield heading("Deepest queues" if queues else "No queues", totals)
-    table = new_table("link", "peak", "marks", "pauses")
+    table = new_table("link", "nodes", "peak", "marks", "pauses")
     for link in queues:
         counts = f"{link['ecn_marks']:,}", f"{link['pfc_pauses']:,}"
-        add_row(table, _link_name(link), byte_size(link["queue_peak_bytes"]), *counts)
+        add_row(table, *_link_cells(link), byte_size(link["queue_peak_bytes"]), *counts)
     if queues:
         yield table
 
 
-def _link_name(link: Summary) -> str:
-    ends = (f"{_KINDS[link[f'{end}_kind']]} {link[f'{end}_node']}" for end in ("from", "to"))
-    return " -> ".join(ends)
+def _link_cells(link: Summary) -> tuple[str, str]:
+    return f"{link['from_name']} -> {link['to_name']}", f"{link['from_node']} -> {link['to_node']}"
 
 
 @contextmanager

@@ -38,14 +38,14 @@ def test_the_times_are_written_by_id_and_agree_with_the_json(run, incast):
     assert times["flow_id"].tolist() == list(range(1, 9))
     assert summary["makespan_ns"] == summary["last_flow_finish_ns"] == times["finish_ns"].max()
     assert summary["slowdown"]["max"] == times["slowdown"].max() > 5
-    assert summary["hottest_links"][0].items() >= {"from_kind": "switch", "to_node": 0}.items()
+    assert summary["hottest_links"][0].items() >= {"from_name": "leaf0", "to_node": 0}.items()
     assert pd.read_parquet("use.parquet")["utilization"].max() == pytest.approx(1, abs=0.005)
 
 
 def test_the_packet_model_s_screen_adds_queues_and_still_fits(run, incast):
     status, out, _ = run(incast, "--model", "packet")
     assert status == 0
-    for words in "Makespan", "p99", "Hottest links", "-> GPU 0", "ECN marks", "0 PFC pauses":
+    for words in "Makespan", "p99", "Hottest links", "leaf0 -> gpu0", "ECN marks", "0 PFC pauses":
         assert words in out
     assert len(out.splitlines()) <= 25
 

@@ -143,8 +143,8 @@ def test_kernels_wait_for_parents_and_delay_but_for_no_layer(tmp_path):
         (line(1, 7, 0), "none", "its src, node 7, is not in small"),
         (line(1, 0, 6), "none", "its dst, node 6, is a switch"),
         (line(1, 2, 5), "none", "its dst, node 5, is an NVSwitch.*not NVLS"),
-        (line(1, 2, 3, conn="NVLS"), "none", "its dst, node 3, is the NVSwitch.*but a GPU"),
-        (line(1, 0, 4), "none", "small has no path from node 0 to node 4"),
+        (line(1, 0, 3, conn="NVLS"), "none", "its dst, node 3, is the NVSwitch.*share none"),
+        (line(1, 0, 4), "none", "small has no path from node 0 .gpu0. to node 4"),
         (line(1, parents=[1]), "parents", "a cycle.*: 1 -> 1"),
     ],
 )
@@ -197,6 +197,37 @@ def test_a_preset_never_takes_an_nvswitch_for_a_gpu(run, conn):
     for fabric in "mi300x", "dgx-h100:gpus_per_node=4":
         with pytest.raises(InputError, match="node 32, is the NVSwitch of an NVLS flow"):
             run(*lines, fabric=fabric)
+
+
+def test_nvls_flows_move_to_the_nvswitches_of_a_cluster_file(run, tmp_path):
+    cluster = text_file(tmp_path, "version: 1\npreset: dgx-h100\nhosts: 4", "cluster.yaml")
+    result = run(line(0, 9, 17, conn="NVLS"), fabric=cluster)
+    assert result.flows["dst"].tolist() == [33]
+
+
+def test_a_topology_may_number_its_nvswitch_first(run, tmp_path):
+    links = "1 0 400Gbps 500ns 0\n2 0 400Gbps 500ns 0"
+    topology = text_file(tmp_path, f"3 2 1 0 2 H100\n0\n{links}", "topology.txt")
+    result = run(line(0, 1, 2), line(1, 2, 0, conn="NVLS"), fabric=topology)
+    assert (result.flows["dst"].tolist(), result.warnings) == ([2, 0], ())
+
+
+def test_a_rank_too_many_is_not_taken_for_the_nvswitch_of_that_id(tmp_path):
+    flows = text_file(tmp_path, "flow_id,src,dst,size_bytes\n0,3,16,10")
+    cluster = text_file(tmp_path, "version: 1\npreset: dgx-h100\nhosts: 2", "cluster.yaml")
+    with pytest.raises(InputError, match=r"line 2: its dst, node 16, is not a GPU.* has 16 GPUs"):
+        simulate(flows, cluster)
+
+
+@pytest.mark.parametrize("model", ["fluid", "packet"])
+@pytest.mark.parametrize("oversubscription", [1, 2])
+def test_a_rails_trunk_carries_what_its_cables_would(run, model, oversubscription):
+    """Of 256 hosts, each sends 40 packets to another rail. A NIC takes 82 ns for one."""
+    lines = [line(host, 8 * host, (8 * host + 9) % 2048, 40 * 4096) for host in range(256)]
+    result = run(*lines, fabric=f"dgx-h100:oversubscription={oversubscription}", model=model)
+    assert result.makespan_ns - 10_000 == pytest.approx(40 * 82 * oversubscription, abs=200)
+    assert result.flows["slowdown"].min() >= 1
+    assert not any("rounded" in each or "KMIN_MAP" in each for each in result.warnings)
 
 
 @pytest.mark.parametrize("model", ["fluid", "packet"])
