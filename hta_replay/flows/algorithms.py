@@ -130,7 +130,9 @@ def check_algorithm(operation: str, algorithm: str, layout: Layout, fabric: Fabr
         known = ", ".join(ALGORITHMS.get(operation, ["none"]))
         raise InputError(f"{operation} has no algorithm {algorithm!r}; it has {known}.")
     if algorithm.startswith("nvls") and not layout.switches.size:
-        raise InputError(f"{algorithm} needs NVSwitches, and {fabric.name} has none.")
+        raise InputError(
+            f"{algorithm} needs NVSwitches, and not every GPU of {fabric.name} has one."
+        )
     if algorithm == "nvls" and layout.domains > 1:
         raise InputError(f"nvls needs one NVLink domain, and the ranks lie in {layout.domains}.")
 
@@ -171,7 +173,7 @@ def _ring(operation: str, layout: Layout, root: int, stepwise: bool) -> Pattern:
     elif stepwise:
         made = rings.ring_steps(rings.ring_orders(layout), laps_of(operation))
     else:
-        made = rings.ring_edges(layout, np.arange(layout.size))
+        made = rings.ring_edges(layout)
         made = made._replace(share=made.share * laps_of(operation) * (1 - 1 / layout.size))
     return on_rails(made, layout) if layout.domains > 1 else made
 

@@ -72,6 +72,10 @@ MEASURED_ON = {
     "GB200": ("",),
 }
 
+# What one GPU's PCIe link carries. Those on a Grace CPU, and Blackwell's, outrun any NIC of theirs.
+PCIE_GBIT = {"V100": 128, "A100": 256, "A800": 256}
+PCIE_GBIT |= dict.fromkeys(("H100", "H200", "H800", "H20", "MI300X", "MI325X"), 512)
+
 # SimAI's topologies state an H100's NVLink as this share of its rate, with the losses taken off.
 SIMAI_NVLINK_GBPS, SIMAI_NVLINK_SHARE = 360, 0.8
 SHARED_NIC_EFFICIENCY = 0.85

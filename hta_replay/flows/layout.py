@@ -43,12 +43,16 @@ def lay_out(ranks: Ints, gpus_per_host: int, gpus_per_domain: int) -> Layout:
 def layout_on(fabric: Fabric, ranks: Ints) -> Layout:
     hardware = fabric.hardware
     layout = lay_out(np.unique(ranks), hardware.gpus_per_host, hardware.gpus_per_domain)
-    leads = fabric.gpu_nodes[layout.ranks[layout.first]]
+    nodes = fabric.gpu_nodes[layout.ranks]
+    leads = nodes[layout.first]
     links = np.flatnonzero(np.isin(fabric.link_from, leads))
     reaches = fabric.node_kind[fabric.link_to[links]]
     up = links[reaches == NodeKind.NVSWITCH]
     first, order = by_key(np.searchsorted(leads, fabric.link_from[up]), layout.domains)
     switches = fabric.link_to[up[order]][first[:-1, None] + np.arange(np.diff(first).min())]
+    linked = fabric.link_to[fabric.node_kind[fabric.link_from] == NodeKind.NVSWITCH]
+    if not np.isin(nodes, linked).all():  # a member that has lost its NVLink rules out NVLS
+        switches = switches[:, :0]
     return layout._replace(
         mesh=not switches.size and bool((reaches == NodeKind.GPU).any()), switches=switches
     )

@@ -11,9 +11,9 @@ CHAINS = ("broadcast", "reduce")  # which go once round a ring, from or to their
 _MOST_CHANNELS = 32  # this many NICs carry more than one GPU's NVLink can feed them
 
 
-def ring_edges(layout: Layout, members: Ints) -> Pattern:
-    """What these members send, summed over the channels, if a whole ring's edge carries 1."""
-    domain = layout.domain[members]
+def ring_edges(layout: Layout) -> Pattern:
+    """What each member sends, summed over the channels, if a whole ring's edge carries 1."""
+    members, domain = np.arange(layout.size), layout.domain
     first, count = layout.first[domain], layout.members[domain]
     place, onward = members - first, (domain + 1) % layout.domains
     leaving = (layout.domains > 1) / count

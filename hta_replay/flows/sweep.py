@@ -113,7 +113,7 @@ def run_sweep(sweep: Sweep) -> pd.DataFrame:
     table = pd.concat(pieces).sort_index().reset_index(drop=True)
     table.attrs["assumptions"] = assumptions(*options[:2], sweep.fabric, sweep.algorithm)
     table.attrs["warnings"] = cautions(
-        sweep.fabric, sweep.algorithm, table["fabric_slowdown"].max()
+        sweep.ranks, sweep.fabric, sweep.algorithm, table["fabric_slowdown"].max()
     )
     return table
 

@@ -2,7 +2,7 @@
 
 from hta_replay.arrays import Ints
 from hta_replay.fabric.model import Fabric
-from hta_replay.flows.constants import GPUS, MEASURED_ON, gpu_of
+from hta_replay.flows.constants import GPUS, MEASURED_ON, PCIE_GBIT, gpu_of
 from hta_replay.flows.layout import layout_on
 from hta_replay.trace.notices import count_of
 
@@ -33,12 +33,19 @@ def assumptions(operation: str, ranks: Ints, fabric: Fabric, algorithm: str | No
     return notes
 
 
-def cautions(fabric: Fabric, algorithm: str | None, slowdown: float) -> list[str]:
+def cautions(ranks: Ints, fabric: Fabric, algorithm: str | None, slowdown: float) -> list[str]:
     notes, gpu = list(fabric.notices), fabric.hardware.gpu
     if gpu.upper() not in GPUS and fabric.hardware.gpus_per_domain > 1:
         notes.append(
             f"The GPU type {gpu!r} is not known, so it is timed as an H100 without NVLS. "
             f"The known ones are {', '.join(GPUS)}."
+        )
+    hardware = fabric.hardware
+    nic_gbit = hardware.nic_gbit * max(hardware.nics_per_host / hardware.gpus_per_host, 1)
+    if layout_on(fabric, ranks).domains > 1 and nic_gbit > PCIE_GBIT.get(gpu.upper(), nic_gbit):
+        notes.append(
+            f"Each GPU has {nic_gbit:g} Gbit/s of NICs, but the PCIe link of a real {gpu} carries "
+            f"{PCIE_GBIT[gpu.upper()]}. These times are as if it were no limit."
         )
     if (algorithm or "").startswith("nvls") and not gpu_of(fabric.hardware).nvls_efficiency:
         notes.append(f"NCCL can't run {algorithm} on {gpu}. These times are as if it could.")

@@ -159,3 +159,26 @@ def test_against_measured_tables(shared):
     assert error[~large].median() <= 0.30
     # There one process issued the sends and receives of all eight GPUs.
     assert list(small.index[small > 0.30]) == ["a100_1x8_alltoall"]
+
+
+def cluster_with_failed(tmp_path, link):
+    path = tmp_path / "cluster.yaml"
+    path.write_text(f"version: 1\npreset: dgx-h100\nfailed_links: [[{link}]]")
+    return path
+
+
+def test_a_gpu_without_its_nic_is_named_with_the_failed_link(tmp_path):
+    with pytest.raises(InputError, match=r"cluster.yaml .*\(gpu3\).* link gpu3-leaf3 has failed"):
+        busbw("all_reduce", cluster_with_failed(tmp_path, "gpu3, leaf"), 16)
+
+
+@pytest.mark.parametrize("gpu", [0, 3])
+def test_a_gpu_without_its_nvlink_slows_the_ring_to_its_nic(tmp_path, gpu):
+    fabric = cluster_with_failed(tmp_path, f"gpu{gpu}, nvswitch")
+    assert busbw("all_reduce", fabric, 8) == pytest.approx(50 * 0.81, rel=0.01)
+
+
+@pytest.mark.parametrize(("gpus", "warned"), [(4, False), (8, True)])
+def test_nics_that_outrun_a_gpus_pcie_link_draw_a_warning(gpus, warned):
+    table = collective_times("all_reduce", "dgx-h100:gpus_per_node=4,nics=8", gpus, [HUGE])
+    assert any("800 Gbit/s of NICs" in each for each in table.attrs["warnings"]) == warned
