@@ -6,8 +6,24 @@ to a what-if is the same job generated again with the change made.
 
 from .cuda import COMPUTE_STREAM, Costs, Thread
 from .ddp import DdpJob
+from .experts import ExpertJob
+from .fsdp import FsdpJob
 from .job import Job
 from .kineto import Recording
+from .nccl import Part
+from .pipeline import PipelineJob
 from .truth import Truth
 
-__all__ = ["COMPUTE_STREAM", "Costs", "DdpJob", "Job", "Recording", "Thread", "Truth"]
+__all__ = [
+    "COMPUTE_STREAM",
+    "Costs",
+    "DdpJob",
+    "ExpertJob",
+    "FsdpJob",
+    "Job",
+    "Part",
+    "PipelineJob",
+    "Recording",
+    "Thread",
+    "Truth",
+]

@@ -31,12 +31,29 @@ class Job:
         self.world = Group("0", tuple(range(ranks)), bus_gb_per_s, latency_us, self._free_streams)
         self._groups = [self.world]
 
-    def group(self, name: str, ranks: Iterable[int], bus_gb_per_s: float | None = None) -> Group:
+    def group(
+        self,
+        name: str,
+        ranks: Iterable[int],
+        bus_gb_per_s: float | None = None,
+        description: str = "undefined",
+    ) -> Group:
         """A new process group. Groups never slow each other's transfers."""
         bandwidth = bus_gb_per_s or self.world.bus_gb_per_s
         group = Group(name, tuple(ranks), bandwidth, self.world.latency_us, self._free_streams)
+        group.description = description
         self._groups.append(group)
         return group
+
+    def mesh(self, description: str, size: int, stride: int = 1) -> dict[int, Group]:
+        """Splits the job into groups of `size` ranks, `stride` apart. Returns each rank's."""
+        groups: dict[int, Group] = {}
+        for first in self.world.ranks:
+            if first not in groups:
+                ranks = range(first, first + size * stride, stride)
+                group = self.group(str(len(self._groups)), ranks, description=description)
+                groups |= dict.fromkeys(ranks, group)
+        return groups
 
     def simulate(self) -> Truth:
         for group in self._groups:

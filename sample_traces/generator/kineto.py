@@ -14,6 +14,11 @@ Json = dict[str, Any]
 _BASE_TIME_NS = 1_759_300_074_000_000_000
 # Small enough that a float of microseconds still holds every nanosecond.
 _JOB_START_NS = 600_000_000_000_000
+_LEFT_OUT = {
+    "all": (),
+    "waits": ("cudaEventRecord",),
+    "none": ("cudaEventRecord", "cudaStreamWaitEvent"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Recording:
 
     cuda_sync: bool = False
     metadata: Literal["kernel_args", "input_dims", "none"] = "kernel_args"
+    # Older profilers leave out cudaEventRecord, and rewritten traces cudaStreamWaitEvent too.
+    stream_calls: Literal["all", "waits", "none"] = "all"
     clock_offsets_us: Sequence[float] = ()  # by host; 0 for those left out
     device_name: str = "NVIDIA H100 80GB HBM3"
 
@@ -80,6 +87,8 @@ def _rows(process: Process, device: int, origin_ns: int, recording: Recording) -
     sync_tracks = {-1, *(event.track for event in work)} if recording.cuda_sync else set()
     for event in events:
         if event.category == "cuda_sync" and event.track not in sync_tracks:
+            continue
+        if event.name in _LEFT_OUT[recording.stream_calls]:
             continue
         args = _args(event, event.operator if event.operator in recorded else None, recording)
         pid = process.pid

@@ -1,7 +1,8 @@
 """Process groups: the host calls that PyTorch makes for a collective, and its rendezvous."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -39,6 +40,18 @@ _NAMES = {
 _RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 
 
+class Part(NamedTuple):
+    """One rank's part in a collective."""
+
+    operation: str
+    size_bytes: int
+    peer: int = 0
+
+    def pair(self, rank: int) -> tuple[int, ...]:
+        """The source and destination of a send or recv."""
+        return {"send": (rank, self.peer), "recv": (self.peer, rank)}.get(self.operation, ())
+
+
 @dataclass
 class Rendezvous:
     """One collective, or one send with its receive."""
@@ -70,13 +83,10 @@ class Group:
     bus_gb_per_s: float
     latency_us: float
     free_streams: Iterator[int]
+    description: str = "default_pg"
     rendezvous: dict[tuple[tuple[int, ...], int], Rendezvous] = field(default_factory=dict)
-    _streams: dict[frozenset[int] | None, int] = field(default_factory=dict)
+    _streams: dict[frozenset[int], int] = field(default_factory=dict)
     _calls: Counter[tuple[tuple[int, ...], int]] = field(default_factory=Counter)
-
-    @property
-    def description(self) -> str:
-        return "default_pg" if self.name == "0" else "undefined"
 
     def call(
         self,
@@ -85,49 +95,96 @@ class Group:
         size_bytes: int,
         peer: int | None = None,
         asynchronous: bool = True,
+        stream: int = COMPUTE_STREAM,
     ) -> Work:
-        """Launches this rank's part, on the group's own stream or else on the compute stream.
+        """Launches this rank's part, on the group's own stream or else on the caller's `stream`.
 
         `size_bytes` is the full buffer, as nccl-tests counts it. `peer` is a global rank: the other
         end of a send or recv, or the root of a broadcast (by default the group's first).
         """
-        names = _NAMES[operation]
-        peer = self.ranks[0] if peer is None else peer
-        pair = {"send": (thread.rank, peer), "recv": (peer, thread.rank)}.get(operation, ())
-        label = names.annotation.format(
-            me=self.ranks.index(thread.rank), peer=self.ranks.index(peer)
-        )
+        part = Part(operation, size_bytes, self.ranks[0] if peer is None else peer)
+        pair = part.pair(thread.rank)
         # PyTorch gives each pair that sends a communicator and a stream of its own.
-        if (communicator := frozenset(pair) or None) not in self._streams:
+        own = self._stream(pair)
+        with self._recorded(thread, part) as record:
+            if asynchronous:
+                thread.wait_event(thread.record(stream), own)
+            with self._labelled(thread, part, record):
+                kernel, work = _launch(thread, operation, own if asynchronous else stream, own)
+        self._join(thread.rank, kernel, part)
+        return work
+
+    def coalesce(self, thread: Thread, parts: Sequence[Part]) -> Work:
+        """As `batch_isend_irecv`: each part is recorded, and one kernel then carries them all."""
+        own = self._stream(())
+        for part in parts:
+            with self._recorded(thread, part):
+                thread.wait_event(thread.record(), own)
+        with thread.annotation("nccl:coalesced"):
+            kernel, work = _launch(thread, parts[0].operation, own, own)
+        if not parts[0].pair(thread.rank):
+            parts = [parts[0]._replace(size_bytes=sum(part.size_bytes for part in parts))]
+        for part in parts:
+            self._join(thread.rank, kernel, part)
+        return work
+
+    def exchange(self, thread: Thread, sent_bytes: Sequence[Sequence[int]]) -> Work:
+        """An uneven all-to-all, by sender and receiver. A rank ends when its own traffic has."""
+        me, own = self.ranks.index(thread.rank), self._stream(())
+        sent, received = sent_bytes[me], [row[me] for row in sent_bytes]
+        part = Part("all_to_all", sum(sent))
+        with self._recorded(thread, part) as record:
+            record.collective_args |= {
+                "Out msg nelems": sum(received) // _FLOAT_BYTES,
+                "In split size": str([size // _FLOAT_BYTES for size in sent]),
+                "Out split size": str([size // _FLOAT_BYTES for size in received]),
+            }
+            thread.wait_event(thread.record(), own)
+            with self._labelled(thread, part, record):
+                kernel, work = _launch(thread, part.operation, own, own)
+        busiest = [
+            max(sum(row), sum(column)) - row[rank]
+            for rank, (row, column) in enumerate(
+                zip(sent_bytes, zip(*sent_bytes, strict=True), strict=True)
+            )
+        ]
+        largest = part._replace(size_bytes=max(map(sum, sent_bytes)))
+        meeting = self._join(thread.rank, kernel, largest, self._sending_us(min(busiest)))
+        kernel.end.causes.append(
+            meeting.end + (busiest[me] - min(busiest)) / self.bus_gb_per_s / 1000
+        )
+        return work
+
+    def _stream(self, pair: tuple[int, ...]) -> int:
+        if (communicator := frozenset(pair)) not in self._streams:
             self._streams[communicator] = next(self.free_streams)
-        stream = self._streams[communicator] if asynchronous else COMPUTE_STREAM
-        # NCCL orders a communicator's kernels through a stream that runs nothing itself.
-        ordering_stream = self._streams[communicator] + 1
+        return self._streams[communicator]
+
+    @contextmanager
+    def _recorded(self, thread: Thread, part: Part) -> Iterator[Event]:
         with (
-            thread.operator(f"c10d::{names.operator}"),
+            thread.operator(f"c10d::{_NAMES[part.operation].operator}"),
             thread.operator("record_param_comms") as record,
         ):
-            record.collective_args = self._args(thread.rank, operation, size_bytes, peer)
-            if asynchronous:
-                thread.wait_event(thread.record(COMPUTE_STREAM), stream)
-            with thread.annotation(f"nccl:{label}") as annotation:
-                elements = record.collective_args["In msg nelems"]
-                annotation.shape_args = {"Input type": ["float"], "Input Dims": [[elements]]}
-                thread.wait_event(thread.record(ordering_stream), stream)
-                name = f"ncclDevKernel_{names.kernel}(ncclDevKernelArgsStorage<4096ul>)"
-                kernel = thread.launch(name, 0, stream, api="cudaLaunchKernelExC")
-                self._join(thread.rank, kernel, "send" if pair else operation, size_bytes, pair)
-                thread.wait_event(thread.record(stream), ordering_stream)
-                thread.record(stream)
-                return Work(thread.record(stream))
+            record.collective_args = self._args(thread.rank, *part)
+            yield record
 
-    def _join(
-        self, rank: int, kernel: Event, operation: str, size_bytes: int, pair: tuple[int, ...]
-    ) -> None:
+    @contextmanager
+    def _labelled(self, thread: Thread, part: Part, record: Event) -> Iterator[None]:
+        me, peer = self.ranks.index(thread.rank), record.collective_args["Rank"]
+        label = _NAMES[part.operation].annotation.format(me=me, peer=peer)
+        with thread.annotation(f"nccl:{label}") as annotation:
+            elements = record.collective_args["In msg nelems"]
+            annotation.shape_args = {"Input type": ["float"], "Input Dims": [[elements]]}
+            yield
+
+    def _join(self, rank: int, kernel: Event, part: Part, us: float | None = None) -> Rendezvous:
+        pair = part.pair(rank)
+        operation, size_bytes = "send" if pair else part.operation, part.size_bytes
         key = (pair, self._calls[pair, rank])
         self._calls[pair, rank] += 1
         if key not in self.rendezvous:
-            end = Moment(delay_us=self._transfer_us(operation, size_bytes))
+            end = Moment(delay_us=self._transfer_us(operation, size_bytes) if us is None else us)
             self.rendezvous[key] = Rendezvous(operation, size_bytes, pair or self.ranks, end)
         meeting = self.rendezvous[key]
         if (meeting.operation, meeting.size_bytes) != (operation, size_bytes):
@@ -135,10 +192,13 @@ class Group:
         meeting.kernels[rank] = kernel
         meeting.end.causes.append(kernel.start)
         kernel.end.causes.append(meeting.end)
+        return meeting
 
     def _transfer_us(self, operation: str, size_bytes: int) -> float:
         passes, n = _RING_PASSES.get(operation), len(self.ranks)
-        edge_bytes = size_bytes * passes * (n - 1) / n if passes else size_bytes
+        return self._sending_us(size_bytes * passes * (n - 1) / n if passes else size_bytes)
+
+    def _sending_us(self, edge_bytes: float) -> float:
         return self.latency_us + edge_bytes / self.bus_gb_per_s / 1000
 
     def _args(self, rank: int, operation: str, size_bytes: int, peer: int) -> dict[str, Any]:
@@ -154,6 +214,17 @@ class Group:
         if operation in ("send", "recv"):
             args["Dst Rank" if operation == "send" else "Src Rank"] = peer
         return args
+
+
+def _launch(thread: Thread, operation: str, stream: int, own_stream: int) -> tuple[Event, Work]:
+    # NCCL orders a communicator's kernels through a stream that runs nothing itself.
+    ordering_stream = own_stream + 1
+    thread.wait_event(thread.record(ordering_stream), stream)
+    name = f"ncclDevKernel_{_NAMES[operation].kernel}(ncclDevKernelArgsStorage<4096ul>)"
+    kernel = thread.launch(name, 0, stream, api="cudaLaunchKernelExC")
+    thread.wait_event(thread.record(stream), ordering_stream)
+    thread.record(stream)
+    return kernel, Work(thread.record(stream))
 
 
 def _size_args(
