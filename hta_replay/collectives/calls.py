@@ -47,6 +47,7 @@ def find_calls(
     calls = described.iloc[: len(rows)].assign(
         kind=events.kind[rows],
         kernel=events.name[rows].astype(np.int64),
+        stream=events.stream[rows],
         start_ns=events.start[rows],
         end_ns=events.end(rows),
         launched=(events.kind[rows] == Kind.HOST_COMMUNICATION) | (launch >= 0),
@@ -55,7 +56,7 @@ def find_calls(
     if len(carrier):
         batched.append(_sum_up(calls, described.iloc[len(rows) :].set_axis(carrier)))
     if not calls["launched"].all():
-        calls["group"] = _inherited_groups(events, calls, list(groups))
+        calls["group"] = _inherited_groups(calls, list(groups))
     issued = np.where(launch >= 0, events.start[launch], _issue_without_launch(calls))
     return calls.take(np.lexsort((calls["start_ns"], issued))), batched
 
@@ -138,10 +139,10 @@ def _groups(
     )
 
 
-def _inherited_groups(events: ProcessEvents, calls: pd.DataFrame, groups: list[Group]) -> Ints:
+def _inherited_groups(calls: pd.DataFrame, groups: list[Group]) -> Ints:
     """Kernels launched before the recording have no arguments; a stream serves one group."""
     group = calls["group"]
-    by_stream = group.where(calls["launched"]).groupby(events.stream[calls["row"].to_numpy()])
+    by_stream = group.where(calls["launched"]).groupby(calls["stream"])
     only_group = by_stream.transform("first").where(by_stream.transform("nunique") == 1)
     assumed = np.array([each.assumed for each in groups], dtype=bool)[group]
     inherits = ~calls["launched"] & assumed & only_group.notna()

@@ -20,6 +20,8 @@ Channel = dict[int, Ints]  # each process's entries
 
 # Ranks that make the same calls differ by no more at the edges of a recording.
 _MOST_COUNT_RATIO = 1.4
+# The ends of a send or an all-to-all can differ on one clock, so they say less about clocks.
+_EVIDENCE_OF_UNEVEN_ENDS = 0.1
 
 
 class Entries(NamedTuple):
@@ -53,6 +55,9 @@ def find_entries(calls: pd.DataFrame, legs: pd.DataFrame, groups: list[Group]) -
     apart = ((calls["operation"] == "send_recv") & calls["launched"]).to_numpy() & ~has_legs
     keys = np.stack((calls["group"].to_numpy()[call], source, destination, apart[call]))
     channels = _channels(keys, calls["process"].to_numpy()[call])
+    uneven = series.one_way | calls["operation"].isin(["all_to_all", "send_recv"]).to_numpy()[call]
+    evidence = np.where(uneven, _EVIDENCE_OF_UNEVEN_ENDS, 1)
+    channels.sort(key=lambda each: -min(evidence[rows].sum() for rows in each.values()))
     peer = np.where(source == calls["rank"].to_numpy()[call], destination, source)
     return Entries(call, peer, series, channels, loose)
 
@@ -85,13 +90,7 @@ def _channels(keys: Ints, process: Ints) -> list[Channel]:
     for rows in np.split(order, bounds) if len(order) else []:
         members, first = np.unique(process[rows], return_index=True)
         channels.append(dict(zip(members.tolist(), np.split(rows, first[1:]), strict=True)))
-
-    def evidence(channel: Channel) -> float:
-        fewest = min(channel.values(), key=len)
-        # A send can end well before its receive.
-        return len(fewest) / (4 if keys[1, fewest[0]] >= 0 else 1)
-
-    return sorted(channels, key=evidence, reverse=True)
+    return channels
 
 
 def _as_series(calls: pd.DataFrame) -> Series:

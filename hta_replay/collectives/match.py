@@ -13,8 +13,9 @@ from hta_replay.collectives.clocks import clock_offsets
 from hta_replay.collectives.groups import Group
 from hta_replay.collectives.joining import Joined, join_calls
 from hta_replay.collectives.missing import find_missing
-from hta_replay.collectives.names import ONE_WAY
+from hta_replay.collectives.names import ONE_WAY, POINT_TO_POINT
 from hta_replay.collectives.splits import find_legs, find_splits
+from hta_replay.collectives.subgroups import assign_subgroups
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_run
 from hta_replay.trace.notices import count_of
 
@@ -27,7 +28,8 @@ class Collectives:
     still running when the last rank arrived. `table` has a row for each collective: `operation`,
     `group`, `kind`, `size_bytes`, `arrival_ns` of its last rank, `transfer_ns` from then to the
     first end, `members` found, and `unmatched` if a loaded rank's call is missing. In both,
-    `size_source` is "kernel_args", "operator_shapes" or "".
+    `size_source` is "kernel_args", "operator_shapes" or "". The table's `unseen_wait_ns` is the
+    time that a send or receive spent waiting for a peer whose call was not found.
 
     `splits` has the `bytes` that a `collective` sends from a loaded `source` rank to another
     `destination` rank, for all-to-all with recorded splits and for batches ("send_recv").
@@ -73,12 +75,15 @@ def _match_run(trace: Trace, processes: Sequence[ProcessEvents]) -> Collectives:
     for column in "start_ns", "end_ns":
         calls[column] -= ahead
     entries = entries._replace(series=entries.series.earlier_by(ahead[entries.call]))
+    if assign_subgroups(processes, calls, groups, world_size):
+        entries = find_entries(calls, legs, groups)
 
     joined = join_calls(calls, entries, line_up(entries), groups, set(ranks))
     calls["collective"] = joined.collective
     awaited = _awaited(calls, joined)
     missing = find_missing(processes, calls, entries, joined.lacking, groups, offsets)
     table = _one_row_each(calls, awaited, missing).assign(unmatched=joined.lacking)
+    table = _without_unseen_waits(calls, table)
     slack = np.where(calls["operation"].isin(ONE_WAY), 0, CLOCK_SLACK_NS)
     calls["waits"] = calls["end_ns"] + slack >= table["arrival_ns"].to_numpy()[joined.collective]
     splits = find_splits(calls, legs, groups)
@@ -131,4 +136,24 @@ def _one_row_each(
         arrival_ns=arrival,
         members=members + np.bincount(awaited["collective"], minlength=len(table)),
         transfer_ns=first_end - arrival,
+    )
+
+
+def _without_unseen_waits(calls: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """A pipeline's stages are unlike, so the wait for one that was not loaded is no transfer.
+
+    The transfer is taken to be the shortest of its size between the same two ranks.
+    """
+    unseen = np.zeros(len(table), dtype=np.int64)
+    pairwise = calls[calls["operation"].isin([*POINT_TO_POINT, "send_recv"])]
+    if len(pairwise):
+        collective = pairwise["collective"].to_numpy()
+        transfer = table["transfer_ns"].iloc[collective].set_axis(pairwise.index)
+        shortest = transfer.groupby([pairwise[key] for key in ("process", "peer", "size_bytes")])
+        excess = (transfer - shortest.transform("min")).fillna(0).to_numpy(dtype=np.int64)
+        unseen[collective] = np.where(table["members"].to_numpy()[collective] == 1, excess, 0)
+    return table.assign(
+        arrival_ns=table["arrival_ns"] + unseen,
+        transfer_ns=table["transfer_ns"] - unseen,
+        unseen_wait_ns=unseen,
     )

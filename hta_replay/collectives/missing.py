@@ -55,7 +55,8 @@ def _holes(calls: pd.DataFrame, entries: Entries, lacking: Flags) -> Iterator[pd
         every = np.concatenate(list(channel.values()))
         every = every[lacking[collective[entries.call[every]]]]
         for own, rows in channel.items() if len(every) else ():
-            holes = every[~np.isin(collective[entries.call[every]], collective[process == own])]
+            took_part = collective[slice(*np.searchsorted(process, [own, own + 1]))]
+            holes = every[~np.isin(collective[entries.call[every]], took_part)]
             call = entries.call[holes]
             if not len(holes) or kind[call[0]] == Kind.HOST_COMMUNICATION:
                 continue

@@ -1,19 +1,14 @@
 """Join the processes of one run at their collectives, into a `Graph`."""
 
 import numpy as np
-import pandas as pd
 
 from hta_replay.arrays import Ints
 from hta_replay.collectives.match import Collectives
-from hta_replay.collectives.names import OPERATIONS
+from hta_replay.graph.calls import calls_by_process
 from hta_replay.graph.cycles import edges_to_drop
 from hta_replay.graph.delays import assign_delays, while_idle
-from hta_replay.graph.lanes import Calls
 from hta_replay.graph.model import EdgeKind, Graph
 from hta_replay.graph.process import ProcessGraph, build_process
-
-_NEEDED_SOON = ("all_gather", "all_to_all", "broadcast", "recv", "send_recv")
-_ACTIVATION_ROLES = ("tp", "ep", "pp")
 
 
 def build_graph(run: Collectives) -> Graph:
@@ -72,27 +67,11 @@ def build_graph(run: Collectives) -> Graph:
 
 def _build_processes(run: Collectives) -> tuple[list[ProcessGraph], Ints, Ints]:
     """Each process's part, and the first and the last task of each call, then of each lost one."""
-    calls, lost, table = run.calls, run.missing, run.table
-    process = np.append(calls["process"], lost["process"])
-    row = np.append(calls["row"], lost["like_row"])
-    named = np.append(calls["operation"], table["operation"].to_numpy()[lost["collective"]])
-    group = np.append(calls["group"], table["group"].to_numpy()[lost["collective"]])
-    operation = pd.Index(OPERATIONS).get_indexer(pd.Index(named))
-    of_activations = np.array([each.role in _ACTIVATION_ROLES for each in run.groups], dtype=bool)
-    soon = (
-        np.array([name in _NEEDED_SOON for name in OPERATIONS])[operation] | of_activations[group]
-    )
-    launch, start, end = (lost[column].to_numpy() for column in ("launch", "start_ns", "end_ns"))
-
-    tasks = np.zeros((2, len(row)), dtype=np.int64)
+    tasks = np.zeros((2, len(run.calls) + len(run.missing)), dtype=np.int64)
     parts: list[ProcessGraph] = []
     first_task = 0
-    for events in run.processes:
-        own, ahead = process == events.index, run.clock_offsets_ns[events.index]
-        gone = own[len(calls) :]
-        times = start[gone] + ahead, end[gone] + ahead
-        own_calls = Calls(row[own], operation[own], soon[own], launch[gone], *times)
-        parts.append(build_process(events, own_calls, first_task))
+    for events, (own, calls) in zip(run.processes, calls_by_process(run), strict=True):
+        parts.append(build_process(events, calls, first_task))
         tasks[:, own] = parts[-1].call_tasks
         first_task += len(parts[-1].start_ns)
     return parts, tasks[0], tasks[1]

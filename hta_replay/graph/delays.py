@@ -60,7 +60,8 @@ def while_idle(spans_ns: Ints, busy: tuple[Ints, Ints]) -> Ints:
 
     def idle_until(times: Ints) -> Ints:
         spell = np.minimum(np.searchsorted(busy_end, times), len(busy_end) - 1)
-        return np.maximum(idle_ns[spell] - np.maximum(busy_start[spell] - times, 0), 0)
+        still_to_come: Ints = np.clip(busy_start[spell] - times, 0, idle_ns[spell])
+        return np.asarray(idle_ns[spell] - still_to_come)
 
     idle = idle_until(end) - idle_until(start)
     return np.asarray(idle[idle > _UNEXPLAINED_NS])

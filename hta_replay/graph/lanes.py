@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hta_replay.arrays import Flags, Ints
+from hta_replay.graph.calls import Calls
 from hta_replay.graph.model import Dependencies, EdgeKind, Places, items
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import call_with, device_work, last_in_group, pick
@@ -30,17 +31,7 @@ class Lanes(NamedTuple):
     call: Ints  # its place in `Calls`, or -1
     operation: Ints  # its place in `OPERATIONS`, or -1
     needed_soon: Flags  # a collective that brings weights or activations, not gradients
-
-
-class Calls(NamedTuple):
-    """One process's collective calls. Those whose kernel was lost come last, with their times."""
-
-    row: Ints  # for a lost one, the row of a kernel like it
-    operation: Ints
-    needed_soon: Flags
-    lost_launch: Ints
-    lost_start: Ints
-    lost_end: Ints
+    communicator: Ints  # its group, where that orders its kernels; else -1
 
 
 def find_lanes(events: ProcessEvents, calls: Calls) -> Lanes:
@@ -74,6 +65,7 @@ def find_lanes(events: ProcessEvents, calls: Calls) -> Lanes:
         call=call,
         operation=pick(calls.operation, call),
         needed_soon=np.append(calls.needed_soon, False)[call],
+        communicator=pick(calls.communicator, call),
     )
 
 

@@ -89,6 +89,6 @@ class Graph:
     call_end_task: Ints
     dropped_edges: int
     unexplained_ns: Ints  # long delays with no known cause, as far as they leave the device idle
-    # Collectives on side streams of which nothing shows who needs them. The usual user is assumed,
-    # so a slower network may cost more than predicted.
+    # Collectives and other work on side streams of which nothing shows who needs them. A change
+    # that makes them end too late may cost more or less than predicted.
     unknown_waits: int = 0

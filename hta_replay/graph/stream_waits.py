@@ -11,8 +11,7 @@ from hta_replay.graph.model import Dependencies, EdgeKind, items
 from hta_replay.graph.pairs import Pairs, Program, holds, joined, read_program
 from hta_replay.graph.sync_markers import recorded_waits
 from hta_replay.graph.usual_waits import around_graphs, for_unawaited
-from hta_replay.graph.wait_calls import for_awaited_results
-from hta_replay.trace.kinds import Kind
+from hta_replay.graph.wait_calls import for_awaited_results, wait_calls
 from hta_replay.trace.links import last_in_group, pick
 from hta_replay.trace.model import ProcessEvents
 
@@ -25,7 +24,7 @@ _CAUSES_TO_TRY = 4
 def stream_waits(
     events: ProcessEvents, lanes: Lanes, order: Dependencies
 ) -> tuple[list[Dependencies], int]:
-    """The waits, and of how many collectives nothing shows who needs them.
+    """The waits, and of how many results nothing shows who needs them.
 
     `order` is the order within each stream.
     """
@@ -33,10 +32,10 @@ def stream_waits(
         return [], 0
     program = read_program(lanes)
     recorded, resolved = recorded_waits(events, lanes)
-    calls = events.named(lambda name: "StreamWaitEvent" in name, Kind.API_CALL)
-    calls = np.setdiff1d(calls, resolved)
+    calls = np.setdiff1d(wait_calls(events), resolved)
     before, after = joined(_for_inputs(events, lanes, program, calls))
     inputs = _possible(lanes, [(np.where(np.isin(after, recorded[1]), -1, before), after)])
+    inputs = _possible(lanes, [inputs, _within_communicators(lanes, program)])
     ready = _ready_ns(events, lanes, [(order.before.at, order.after.at), recorded, inputs])
     late = _for_late_starts(lanes, ready)
 
@@ -49,7 +48,9 @@ def stream_waits(
     guesses = _possible(lanes, [awaited, *usual, *around_graphs(events, lanes, program)])
 
     unseen = needed & program.on_side & (program.in_graph | (len(program.every.item) == 0))
-    unknown = np.setdiff1d(np.append(unawaited, np.flatnonzero(unseen)), late[0])
+    unseen[unawaited] = True
+    unseen[results[~lanes.communicates[results]]] = not len(calls) and not len(resolved)
+    unknown = np.setdiff1d(np.flatnonzero(unseen), late[0])
     np.maximum.at(ready, guesses[1], lanes.end[guesses[0]])
     still_late = np.where(lanes.end[late[0]] > ready[late[1]], late[0], -1), late[1]
     inferred = _possible(lanes, [inputs, guesses, still_late])
@@ -78,6 +79,17 @@ def _for_inputs(events: ProcessEvents, lanes: Lanes, program: Program, calls: In
     unserved = item[lanes.communicates[item] & ~holds(lanes, previous, item)]
     latest_main = program.main.last_before(lanes.issued[unserved])
     return [(previous[waits], item[waits]), (latest_main, unserved)]
+
+
+def _within_communicators(lanes: Lanes, program: Program) -> Pairs:
+    """NCCL runs a group's kernels one after the other, on whichever streams they are launched."""
+    item = program.every.item[lanes.communicator[program.every.item] >= 0]
+    item = item[np.argsort(lanes.communicator[item], kind="stable")]
+    before, after = item[:-1], item[1:]
+    group = lanes.communicator[after]
+    same = (lanes.communicator[before] == group) & (lanes.lane[before] != lanes.lane[after])
+    in_order = same & ~np.isin(group, group[same & ~holds(lanes, before, after)])
+    return before[in_order], after[in_order]
 
 
 def _results(lanes: Lanes, program: Program) -> Ints:

@@ -41,16 +41,18 @@ def _soon_after(lanes: Lanes, program: Program, items: Ints, late: Pairs) -> lis
     cause, waiter = late
     blocked = np.isin(items, cause[waiter == program.main.first_from(lanes.issued[cause])])
     soon = lanes.needed_soon[items]
-    if holds(lanes, items, following)[following >= 0].sum() >= _NEARLY_ALL * (following >= 0).sum():
+    at_once = holds(lanes, items, following)
+    if at_once.sum() >= _NEARLY_ALL * (following >= 0).sum():
         return [(items, np.where(soon | (2 * blocked.sum() > len(items)), following, -1))]
-    ahead = pick(place, np.searchsorted(lanes.issued[items], lanes.issued[items], side="right"))
-    # The last of a series has no next one, or a distant one; it is taken to be like the one before.
-    like_before = np.where(np.diff(place, prepend=place[0]) > 0, 2 * place - np.roll(place, 1), -1)
+    ahead = np.append(place[1:], -1)
     guess = np.where(holds(lanes, items, pick(program.main.item, ahead)), ahead, np.roll(ahead, -1))
-    pairs = [
-        (items, np.where(soon, pick(program.main.item, at), -1)) for at in (guess, like_before)
-    ]
-    return pairs
+    # The last of a series has no next one, or a distant one; it is taken to be like the one before.
+    turn = ahead - place
+    before, after = np.roll(turn, 1), np.roll(turn, -1)
+    ends_series = (turn != after) & ((before == np.roll(turn, 2)) | (ahead < 0))
+    ends_series &= (before > 0) & ~np.roll(at_once, 1)
+    places = guess, np.where(ends_series, place + before, -1)
+    return [(items, np.where(soon, pick(program.main.item, at), -1)) for at in places]
 
 
 def around_graphs(events: ProcessEvents, lanes: Lanes, program: Program) -> list[Pairs]:

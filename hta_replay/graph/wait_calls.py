@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.arrays import Flags, Ints
+from hta_replay.collectives.names import OPERATIONS
 from hta_replay.collectives.records import LABEL
 from hta_replay.graph.lanes import Lanes
 from hta_replay.graph.pairs import STAMP_ERROR_NS, Pairs, Program, alike, holds, joined
@@ -17,6 +18,7 @@ from hta_replay.trace.model import ProcessEvents
 _COLLECTIVE_SCOPES = (re.compile(r"c10d::"), LABEL)
 _MOST_WAITS_AHEAD = 8
 _MOST_SETS = 64
+_REDUCE_SCATTER = OPERATIONS.index("reduce_scatter")
 _NEVER_NS = 2**62
 
 
@@ -29,6 +31,16 @@ class Waits(NamedTuple):
 
     def take(self, which: Flags | Ints) -> "Waits":
         return Waits._make(column[which] for column in self)
+
+
+def wait_calls(events: ProcessEvents) -> Ints:
+    """The API calls or, in a trace without any, the operators that would have made them."""
+    calls = _calls_named(events, "StreamWaitEvent")
+    if len(calls):
+        return calls
+    records = events.sparse_args.index[events.sparse_args["collective"] == "wait"].to_numpy()
+    operators = events.named(lambda name: name.endswith("::wait_tensor"), Kind.OPERATOR)
+    return np.union1d(operators, records[~_inside(events, operators, records)])
 
 
 def for_awaited_results(
@@ -47,11 +59,13 @@ def for_awaited_results(
     steps_at = events.start[step_marks(events)]
     free, settled = _settle(lanes, program, waits, results, late)
 
-    def soonest_first(items: Ints) -> tuple[float, int]:
+    def soonest_first(items: Ints) -> tuple[bool, float, int]:
         wait = _first_in_time(lanes, items, ready[items], waits)
         launches = program.every.count_before(np.append(waits.at_ns, _NEVER_NS)[wait])
         distance = np.median(launches - program.every.count_before(lanes.issued[items]))
-        return float(distance), -len(items)
+        # Sharded gradients are not needed before the optimizer, whatever call follows them.
+        gradients = lanes.operation[items[0]] == _REDUCE_SCATTER and not lanes.needed_soon[items[0]]
+        return bool(gradients), float(distance), -len(items)
 
     sets = sorted(alike(lanes, np.setdiff1d(results, settled)), key=len)[-_MOST_SETS:]
     pairs: list[Pairs] = []
@@ -78,8 +92,14 @@ def _of_the_job(events: ProcessEvents, calls: Ints) -> Ints:
     """Leave out the calls with which a collective orders its own kernel."""
     for scope in _COLLECTIVE_SCOPES if len(calls) else ():
         scopes = events.named(scope.match, Kind.OPERATOR, Kind.ANNOTATION)
-        calls = calls[enclosing(events, scopes, calls) < 0]
+        calls = calls[~_inside(events, scopes, calls)]
     return calls
+
+
+def _inside(events: ProcessEvents, scopes: Ints, calls: Ints) -> Flags:
+    """A call that begins just as a scope ends is not."""
+    scope = enclosing(events, scopes, calls)
+    return np.asarray((scope >= 0) & (events.end(calls) <= events.end(scope)))
 
 
 def _for_results(
@@ -88,16 +108,15 @@ def _for_results(
     """Leave out the calls that hand work to a side stream: a record, a wait, then its launch."""
     at = events.start[calls]
     wait_records = events.named(lambda name: name == "record_param_comms", Kind.OPERATOR)
-    for_collective = enclosing(events, wait_records, calls) >= 0
+    for_collective = _inside(events, wait_records, calls)
     launched = program.every.count_before(at)
     following = pick(program.every.item, launched)
-    last = (np.diff(launched, append=-1) != 0) & (following >= 0) & program.on_side[following]
     if len(records_at):
-        since = np.maximum(pick(program.every.at_ns, launched - 1), np.append(-1, at)[:-1])
-        hands_over = np.searchsorted(records_at, at) > np.searchsorted(records_at, since)
+        record = pick(records_at, np.searchsorted(records_at, lanes.issued[following]) - 1)
+        hands_over = (pick(program.every.at_ns, launched - 1) < record) & (record < at)
     else:
-        hands_over = ~lanes.communicates[following]
-    hands_over &= last & ~for_collective
+        hands_over = (np.diff(launched, append=-1) != 0) & ~lanes.communicates[following]
+    hands_over &= (following >= 0) & program.on_side[following] & ~for_collective
     user = program.users.first_from(at)
     handed = np.isin(user, following[hands_over])
     user = np.where(handed, program.main.first_from(at), user)

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import hta_replay as hr
+from hta_replay.collectives.match import match_collectives
+from hta_replay.graph.build import build_graph
 from hta_replay.graph.cycles import edges_to_drop
+from sample_traces.generator import Job, Recording
 from tests.builders import annotation, call, kernel, launch, load_ranks, operator, step
 
 
@@ -138,3 +141,41 @@ def test_each_cycle_loses_its_most_doubtful_edge():
     before, after, doubt = np.array(edges).T.copy()
     dropped = edges_to_drop(before, after, doubt, task_count=6)
     assert [edges[i] for i in np.flatnonzero(dropped)] == [(2, 3, 5), (4, 4, 0)]
+
+
+def graph_of(trace):
+    return build_graph(*match_collectives(trace))
+
+
+def test_only_delays_that_leave_the_device_idle_are_unexplained(tmp_path):
+    events = [
+        launch(100, 5, 1),
+        kernel("behind earlier work", 8000, 1000, correlation=1),
+        launch(110, 5, 2),
+        kernel("after a gap", 14_000, 1000, correlation=2),
+        launch(10_000, 5, 3),
+        kernel("inside the gap", 10_010, 2000, stream=9, correlation=3),
+    ]
+    assert graph_of(load_ranks(tmp_path, events)).unexplained_ns.tolist() == [3_000_000]
+
+
+@pytest.mark.parametrize("case", ["tracelens/vllm_decode", "lightllm_ep8_h200"])
+def test_work_from_before_the_recording_is_no_unexplained_delay(shared, case):
+    assert not graph_of(hr.load(shared / "traces" / case, workers=1)).unexplained_ns.any()
+
+
+@pytest.mark.parametrize(("stream_calls", "unknown"), [("all", 0), ("waits", 0), ("none", 2)])
+def test_results_that_nothing_is_seen_to_need_are_counted(tmp_path, stream_calls, unknown):
+    job = Job()
+    (host,) = job.threads
+    host.run("aten::mm", "gemm", 100)
+    work = job.world.call(host, "all_reduce", 1000)
+    host.run("aten::mm", "gemm", 500)
+    host.copy("HtoD", 1000, us=10, stream=20)
+    copied = host.record(20)
+    host.run("aten::mm", "gemm", 500)
+    work.wait(host, recorded=False)
+    host.wait_event(copied)
+    host.run("aten::mm", "gemm", 500)
+    job.write(tmp_path, Recording(stream_calls=stream_calls))
+    assert graph_of(hr.load(tmp_path)).unknown_waits == unknown
