@@ -7,11 +7,14 @@ from hta_replay.errors import InputError, TraceWarning
 
 if TYPE_CHECKING:
     from hta_replay.analysis.breakdown import breakdown, gpu_hours
+    from hta_replay.analysis.diff import diff
     from hta_replay.analysis.steps import iteration_times
+    from hta_replay.fabric.resolve import open_fabric
     from hta_replay.flows.simulation import simulate
     from hta_replay.flows.sweep import collective_times
     from hta_replay.predict.export.export import export_flows
     from hta_replay.predict.replay import replay
+    from hta_replay.report.catalogue import plot
     from hta_replay.report.prediction import sweep
     from hta_replay.report.summary import analyze
     from hta_replay.report.timeline import write_timeline
@@ -25,10 +28,13 @@ __all__ = [
     "analyze",
     "breakdown",
     "collective_times",
+    "diff",
     "export_flows",
     "gpu_hours",
     "iteration_times",
     "load",
+    "plot",
+    "open_fabric",
     "replay",
     "simulate",
     "sweep",
@@ -41,10 +47,13 @@ _HOMES = {
     "analyze": "report.summary",
     "breakdown": "analysis.breakdown",
     "collective_times": "flows.sweep",
+    "diff": "analysis.diff",
     "export_flows": "predict.export.export",
     "gpu_hours": "analysis.breakdown",
     "iteration_times": "analysis.steps",
     "load": "trace.load",
+    "plot": "report.catalogue",
+    "open_fabric": "fabric.resolve",
     "replay": "predict.replay",
     "simulate": "flows.simulation",
     "sweep": "report.prediction",

@@ -11,10 +11,12 @@ import typer
 
 from hta_replay.cli.analyze import analyze
 from hta_replay.cli.collective import collective
+from hta_replay.cli.diff import diff
 from hta_replay.cli.fabric import fabric
 from hta_replay.cli.flows import flows
 from hta_replay.cli.output import checked_output, print_error
 from hta_replay.cli.replay import replay
+from hta_replay.cli.show import show
 from hta_replay.cli.simulate import simulate
 from hta_replay.errors import InputError, TraceWarning
 
@@ -26,7 +28,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(analyze)
+app.command()(show)
 app.command()(replay)
+app.command()(diff)
 app.command()(flows)
 app.command()(simulate)
 app.command()(fabric)

@@ -12,6 +12,7 @@ from pyarrow import csv as arrow_csv
 from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
 from hta_replay.flows.records import FlowRecords, Origin
+from hta_replay.flows.spreadsheet import as_plain_text
 from hta_replay.flows.tables import (
     FORMAT_VERSION,
     LIST_COLUMNS,
@@ -27,8 +28,6 @@ from hta_replay.trace.notices import count_of
 
 _VERSION_COLUMN = "format_version"
 _READ_COLUMNS = (*OWN_COLUMNS, "conn_type", _VERSION_COLUMN)
-# Text that a spreadsheet, or our reader, could take for a formula, a number or a date
-_NOT_PLAINLY_TEXT = r"(?i)^([^\pL_]|(true|false|nan|inf|infinity)$|nan\(|[a-z]{3,9}[-/ ]\d{1,4}$)"
 _LONGEST_HEADER = 1 << 16
 _LONGEST_LINE = 1 << 24
 
@@ -50,11 +49,7 @@ def _cells(name: str, column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        distinct = column.dictionary_encode()
-        safe = pc.replace_substring_regex(
-            distinct.dictionary, f"(?s)({_NOT_PLAINLY_TEXT}.*)", r"'\1"
-        )
-        return safe.take(distinct.indices)
+        return as_plain_text(column)
     return column
 
 

@@ -1,0 +1,44 @@
+"""Any analysis's frame as JSON rows, as CSV, and as an image file."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from hta_replay.errors import writing
+from hta_replay.flows.spreadsheet import as_plain_text
+from hta_replay.report.catalogue import plot
+from hta_replay.report.text import printable
+
+
+def json_rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """Python's own types, with None for what is missing or endless."""
+    known = frame.notna()
+    for name, values in frame.select_dtypes("floating").items():
+        known[name] &= ~values.isin([np.inf, -np.inf])
+    rows: list[Any] = frame.astype(object).where(known, None).to_dict("records")
+    return rows
+
+
+def csv_text(frame: pd.DataFrame) -> str:
+    """Its text can neither run in a spreadsheet nor steer the terminal that it is printed on."""
+    cells = frame.copy()
+    for name, values in frame.items():
+        if not pd.api.types.is_numeric_dtype(values):
+            codes, distinct = values.astype("str").factorize()
+            cells[name] = pd.array(_safe(distinct), dtype="str").take(codes, allow_fill=True)
+    return cells.to_csv(index=False, header=_safe(frame.columns), lineterminator="\n")
+
+
+def _safe(texts: pd.Index) -> list[str]:
+    spelled_out = pa.array([printable(text) for text in texts], pa.large_string())
+    return list(as_plain_text(spelled_out).to_pylist())
+
+
+def save_plot(frame: pd.DataFrame, analysis: str, path: Path) -> None:
+    with warnings.catch_warnings(), writing(path):
+        warnings.filterwarnings("ignore", r"Glyph \d+ .*missing")
+        plot(frame, analysis).savefig(path)

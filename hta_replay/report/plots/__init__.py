@@ -1,0 +1,1 @@
+"""A picture for each analysis: `draw(frame)` gives a matplotlib figure."""
