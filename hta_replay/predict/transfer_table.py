@@ -21,6 +21,7 @@ from hta_replay.trace.model import Traffic
 MOST_FLOWS_A_TRANSFER = 8
 MOST_FLOWS = 100_000
 
+_LEAST_SENDING_NS = 1000  # over less, rounding to nanoseconds would show as a rate
 _SENDER = ["pattern", "rank"]
 
 
@@ -71,11 +72,12 @@ def _transfers(scenario: Scenario, times: Times) -> pd.DataFrame:
     end = times.end_ns[np.where(waits, graph.transfer_task[own], graph.call_end_task)]
     end = np.maximum(end, start)
     lead = np.rint(scenario.transfers.lead_ns * scenario.transfer_factor)[own].astype(np.int64)
+    sending = np.maximum(np.minimum(start + lead * waits, end - _LEAST_SENDING_NS), start)
     return pd.DataFrame(
         {
             "collective": own,
             "start_ns": graph.origin_ns + start,
-            "sending_ns": graph.origin_ns + np.minimum(start + lead * waits, end),
+            "sending_ns": graph.origin_ns + sending,
             "end_ns": graph.origin_ns + end,
             "operation": run.calls["operation"].to_numpy(),
             "size_bytes": run.table["size_bytes"].to_numpy()[own],

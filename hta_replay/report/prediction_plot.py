@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import textwrap
 import warnings
 from collections import defaultdict
@@ -82,11 +83,15 @@ def _draw_sweep(axes: Axes, points: Sequence[Summary], measure: str) -> None:
         on_line = np.isin(x, joins)
         axes.plot(x[on_line], step[on_line], color=color)
         axes.fill_between(x[on_line], low[on_line], high[on_line], color=color, alpha=0.12, lw=0)
+        if len(lines) == 1 and len(own) <= _MOST_TICKS:
+            for point, top in zip(own, zip(x, high, strict=True), strict=True):
+                text = f"{duration(point['predicted_step_us'])}\n{_change(point)}"
+                axes.annotate(text, top, (0, 6), textcoords="offset points", ha="center", size=8)
     axes.axhline(
         measured / unit.us, color=_MEASURED, ls="--", label=f"measured: {duration(measured)}"
     )
-    axes.set(ylabel=f"{measure} ({unit.name})", xlabel=_option(along))
-    axes.set_ylim(0, 1.06 * axes.dataLim.y1 or 1)
+    axes.set(ylabel=f"{measure} ({unit.name})")
+    axes.set_ylim(0, 1.14 * axes.dataLim.y1 or 1)
     axes.grid(axis="y", alpha=0.3)
     _add_legend(axes)
 
@@ -107,8 +112,9 @@ def _lay_out_axis(
     ticks: dict[float, str] = {}
     for value, x in place.items():
         if not ticks or x - max(ticks) >= least_gap:
-            ticks[x] = textwrap.fill(_value(option, value), max(90 // len(values), 10))
+            ticks[x] = _wrapped(_value(option, value), max(90 // len(values), 10))
     axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set_xlabel(_option(option) + " (log scale)" * log)
     axes.margins(x=0.05 if joins else 0.5 / max(len(names) - 1, 1))
     return place, joins
 
@@ -138,8 +144,7 @@ def _draw_beside(axes: Axes, summary: Summary, measure: str) -> None:
     axes.barh(["measured", "predicted"], lengths, 0.6, color=[_MEASURED, _PREDICTED])
     errors = np.array([[step - low], [high - step]]) / unit.us
     axes.errorbar(lengths[1], 1, xerr=errors, color="black", capsize=5)
-    change = f" ({step / measured - 1:+.1%})" if measured else ""
-    predicted = f"{duration(step)}{change}\n{duration(low)} to {duration(high)}"
+    predicted = f"{duration(step)}  {_change(summary)}\n{duration(low)} to {duration(high)}"
     for row, (end, text) in enumerate(((measured, duration(measured)), (high, predicted))):
         axes.annotate(text, (end / unit.us, row), (8, 0), textcoords="offset points", va="center")
     axes.set(xlim=(0, 1.3 * max(measured, high) / unit.us or 1), ylim=(1.5, -0.5))
@@ -154,6 +159,17 @@ def _draw_shares(axes: Axes, ranks: Sequence[Summary]) -> None:
         left += share
     axes.set(xlim=(0, 100), ylim=(-0.5, 0.5), xlabel="Where the time would go, over all ranks (%)")
     axes.figure.legend(loc="outside lower center", ncols=len(_SHARES), frameon=False)
+
+
+def _change(point: Summary) -> str:
+    measured = point["measured_step_us"]
+    return f"{point['predicted_step_us'] / measured - 1:+.1%}" if measured else ""
+
+
+def _wrapped(name: str, width: int) -> str:
+    """A fabric's name breaks best between its options or its folders."""
+    pieces = textwrap.fill(re.sub(r"([:,/])", r"\1 ", name), width, break_on_hyphens=False)
+    return re.sub(r"([:,/]) ", r"\1", pieces)
 
 
 def _unit(longest_us: float) -> _Unit:

@@ -16,7 +16,7 @@ from hta_replay.trace.kinds import kernel_patterns
 from hta_replay.trace.manifest import RankEntry
 from hta_replay.trace.metadata import read_metadata
 from hta_replay.trace.model import Process, Trace, events_by_process
-from hta_replay.trace.notices import file_notices, rank_notices, timeline_notices
+from hta_replay.trace.notices import count_of, file_notices, rank_notices, timeline_notices
 from hta_replay.trace.pool import read_files
 from hta_replay.trace.read import PARSERS, CleanFile, ReadOptions, SkippedFile
 from hta_replay.trace.runs import Claim, assign_runs
@@ -99,8 +99,10 @@ def _assumptions(files: Sequence[CleanFile]) -> tuple[str, ...]:
     stated = []
     for file in files:
         if file.manifest and file.manifest.predicted:
-            stated += [_valid_text(f"{file.path} is a prediction."), *file.manifest.assumptions]
-    return tuple(dict.fromkeys(stated))
+            own = count_of(len(file.manifest.assumptions), "assumption")
+            stated.append(_valid_text(f"{file.path} is a prediction, with the next {own}."))
+            stated += file.manifest.assumptions
+    return tuple(stated)
 
 
 def _notices_of_ranks(trace: Trace, files: Sequence[CleanFile]) -> Iterator[str]:
