@@ -21,11 +21,13 @@ _LONGEST_LISTED = 20
 def analyze(trace: Trace, *, replay: bool = True) -> Summary:
     """What `hta-replay analyze --json` prints; docs/commands.md describes the keys.
 
-    With `replay=False`, the key "replay" is None and the compiled engine is not loaded.
+    With `replay=False`, the key "replay" is None, there are no findings, and the compiled engine
+    is not loaded.
     """
     runs = match_collectives(trace)
     ranks = rank_summaries(trace)
     collectives = collective_totals(runs).head(_LONGEST_LISTED)
+    check, findings = _replayed(trace, runs, longest_span_us(ranks)) if replay else (None, [])
     return {
         "schema": SCHEMA,
         "gpu_hours": gpu_hours(trace),
@@ -34,8 +36,8 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
         "kernels": _records(kernel_totals(trace).head(_LONGEST_LISTED)),
         "collectives": _records(collectives.astype({"size_bytes": "Int64"})),
         "unmatched_collectives": sum(int(run.table["unmatched"].sum()) for run in runs),
-        "replay": _replay_check(trace, runs, longest_span_us(ranks)) if replay else None,
-        "findings": [],
+        "replay": check,
+        "findings": findings,
     }
 
 
@@ -72,22 +74,28 @@ def rank_summaries(trace: Trace) -> list[Summary]:
     ]
 
 
-def _replay_check(trace: Trace, runs: Sequence[Collectives], measured_us: float) -> Summary:
+def _replayed(
+    trace: Trace, runs: Sequence[Collectives], measured_us: float
+) -> tuple[Summary, list[Summary]]:
+    """The check of an unchanged replay against the trace, and the findings."""
     # Imported here, as loading the compiler takes longer than analyzing most traces.
+    from hta_replay.predict.findings.ranking import rank_findings
     from hta_replay.predict.job import prepare
     from hta_replay.predict.replay import predict
     from hta_replay.predict.what_if import WhatIf
 
     jobs = prepare(runs)
-    predicted, _ = predict(trace, jobs, WhatIf())
+    predicted, replays = predict(trace, jobs, WhatIf())
     predicted_us = float(breakdown(predicted)["span_us"].max())
-    return {
+    check = {
         "measured_us": measured_us,
         "predicted_us": predicted_us,
         "error_pct": 100 * (predicted_us - measured_us) / measured_us if measured_us else 0.0,
         "flows": sum(int(job.calibration.prices.flows.sum()) for job in jobs),
         "assumptions": list(predicted.assumptions),
     }
+    del predicted  # its times are as large as the trace's
+    return check, [finding._asdict() for finding in rank_findings(replays)]
 
 
 def _records(frame: pd.DataFrame) -> list[Summary]:

@@ -8,6 +8,7 @@ from itertools import groupby
 from rich.console import RenderableType
 from rich.text import Text
 
+from hta_replay.report.findings_screen import findings_list
 from hta_replay.report.rank_rows import SHARES, rank_rows
 from hta_replay.report.summary import Summary, step_durations_us
 from hta_replay.report.text import byte_size, duration, kernel_name, printable, significant
@@ -36,6 +37,7 @@ def analysis_screen(summary: Summary) -> Iterator[RenderableType]:
     yield from breakdown_table(ranks, "Where the time went")
     yield from _kernels(summary["kernels"])
     yield from _collectives(summary["collectives"])
+    yield from findings_list(summary)
 
 
 def _loaded(ranks: Sequence[Summary]) -> str:

@@ -1,4 +1,4 @@
-"""Stretches of time on host threads: how much work they hold, and a scenario in which it changes."""
+"""Spans of time on host threads: how much work they hold, and a scenario in which it changes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

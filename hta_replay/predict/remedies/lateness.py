@@ -53,7 +53,8 @@ def catch_up(peers: Sequence[Pieces]) -> list[Catching]:
 def _keys(peers: Sequence[Pieces]) -> tuple[list[Ints], Ints]:
     """For each peer, a number for each piece that its like on others share; each number's step."""
     sizes = [len(pieces.step) for pieces in peers]
-    step, name = (np.concatenate([pieces[column] for pieces in peers]) for column in (0, 1))
+    step = np.concatenate([pieces.step for pieces in peers])
+    name = np.concatenate([pieces.name for pieces in peers])
     kind = pd.factorize((step << 32) + name)[0]
     of_peer = kind * len(peers) + np.repeat(np.arange(len(peers)), sizes)
     turn = pd.Series(of_peer).groupby(of_peer, sort=False).cumcount().to_numpy()

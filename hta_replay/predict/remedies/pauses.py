@@ -67,7 +67,7 @@ def _loader_rows(outline: Outline) -> Ints:
     # One that holds a whole step is a loop over the data.
     begun = np.searchsorted(outline.step_start, events.start[rows])
     ended = np.searchsorted(outline.step_end, events.end(rows), side="right")
-    return rows[ended <= begun]
+    return np.asarray(rows[ended <= begun])
 
 
 def _dispatching(outline: Outline) -> Spans:

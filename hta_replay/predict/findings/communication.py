@@ -1,0 +1,110 @@
+"""Transfers that compute does not hide. Waiting for a late rank stays when they are removed."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.arrays import Flags, Ints
+from hta_replay.collectives.match import Collectives
+from hta_replay.collectives.names import UNKNOWN
+from hta_replay.predict.findings.model import Case, Suspect, Wording
+from hta_replay.predict.findings.wording import count_text, size_text, time_text
+from hta_replay.predict.scenario import Scenario
+from hta_replay.trace.kinds import Kind
+
+_MOST_FAMILIES = 4
+_ROLE_NAMES = {
+    "dp": "data-parallel",
+    "tp": "tensor-parallel",
+    "pp": "pipeline",
+    "ep": "expert-parallel",
+    "ep_dp": "expert data-parallel",
+}
+_OVERLAP = "Overlap it with compute"
+_REMEDIES = {
+    "all_reduce": f"{_OVERLAP} (smaller buckets, async calls), send bf16, or use faster links.",
+    "all_gather": "Prefetch it a layer earlier, shard within a node, or use faster links.",
+    "reduce_scatter": f"{_OVERLAP}, reduce in bf16, or shard within a node.",
+    "all_to_all": f"{_OVERLAP} in chunks, or keep the group within a node.",
+}
+_ANY_REMEDY = f"{_OVERLAP}, send less, or use faster links."
+
+
+def suspects(case: Case) -> Iterator[Suspect]:
+    table = case.scenario.job.run.table
+    if table.empty:
+        return
+    family = _families(case.scenario.job.run)
+    pure = (table["kind"] != Kind.FUSED).to_numpy()
+    totals = np.bincount(family, table["transfer_ns"] * pure)
+    for number in np.argsort(-totals, kind="stable")[:_MOST_FAMILIES]:
+        if (own := pure & (family == number)).any():
+            yield Suspect("communication", partial(_without, own), partial(_describe, case, own))
+
+
+def _families(run: Collectives) -> Ints:
+    """By collective. Groups of one shape work side by side, so that none saves time alone.
+
+    Where no group is recorded, only the operations tell the kinds of parallelism apart.
+    """
+    shapes = [
+        (each.role, each.size, each.ranks[1] - each.ranks[0] if len(each.ranks) > 1 else 0)
+        for each in run.groups
+    ]
+    group = run.table["group"].to_numpy()
+    shape = pd.factorize(pd.Series(shapes))[0][group]
+    assumed = np.array([each.assumed for each in run.groups])[group]
+    operation = run.table["operation"]
+    pairwise = operation.isin(["send", "recv", "send_recv"]).to_numpy()
+    sort = np.select([pairwise, assumed & (operation == "all_to_all")], [1, 2], 0)
+    return np.asarray(pd.factorize(shape * 3 + sort)[0])
+
+
+def _without(own: Flags, scenario: Scenario) -> Scenario:
+    return scenario.with_transfers_scaled(np.where(own, 0.0, 1.0))
+
+
+def _describe(case: Case, own: Flags) -> Wording:
+    run = case.scenario.job.run
+    table = run.table[own]
+    by_operation = table.groupby("operation")["transfer_ns"].sum().sort_values(ascending=False)
+    operations = by_operation.index[by_operation >= 0.2 * by_operation.iloc[0]][:2].tolist()
+    named = " and ".join("collectives" if each == UNKNOWN else each for each in operations)
+    calls = run.calls[own[run.calls["collective"]]]
+    rank_steps = calls["process"].nunique() * case.steps
+    transfer_ns = run.table["transfer_ns"].to_numpy()[calls["collective"]].sum() / rank_steps
+    evidence = (
+        f"{count_text(len(calls) / rank_steps, 'call')} {case.per}{_size(table)}, "
+        f"with {time_text(transfer_ns)} of transfer."
+    )
+    if _lacks_ranks(run, table):
+        evidence += " That includes waiting for ranks that were not loaded."
+    title = f"Exposed communication: {named}{_groups(run, table)}"
+    return Wording(
+        "communication", title, None, evidence, _REMEDIES.get(operations[0], _ANY_REMEDY)
+    )
+
+
+def _size(table: pd.DataFrame) -> str:
+    sizes = table["size_bytes"].dropna()
+    return f" of {size_text(sizes.mean())} on average" if len(sizes) else ""
+
+
+def _lacks_ranks(run: Collectives, table: pd.DataFrame) -> bool:
+    size = np.array([group.size or run.world_size for group in run.groups])[table["group"]]
+    size[table["operation"].isin(["send", "recv", "send_recv"])] = 2
+    return bool((table["members"] < size).mean() > 0.5)
+
+
+def _groups(run: Collectives, table: pd.DataFrame) -> str:
+    groups = [run.groups[number] for number in table["group"].unique()]
+    groups = [group for group in groups if not group.assumed]
+    if not groups:
+        return ""
+    role = f"{_ROLE_NAMES[groups[0].role]} " if groups[0].role in _ROLE_NAMES else ""
+    size = f" of {groups[0].size:,} ranks" if groups[0].size else ""
+    if len(groups) > 1:
+        return f" in {len(groups):,} {role}groups{size}"
+    return f" in {role}group {groups[0].name[:24]}".rstrip() + size
