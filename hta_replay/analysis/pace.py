@@ -22,6 +22,11 @@ def device_steps_ns(events: ProcessEvents) -> Ints:
     It is the host's step where that waits for the device. Where the host runs ahead, it is the pace
     that the job can keep up.
     """
+    begin, end = device_step_bounds(events)
+    return end - begin
+
+
+def device_step_bounds(events: ProcessEvents) -> tuple[Ints, Ints]:
     steps, work = step_marks(events), device_work(events)
     launch = call_with(events, events.correlation[work])
     # Work without a recorded launch was asked for before the recording, or at least by its start.
@@ -35,5 +40,5 @@ def device_steps_ns(events: ProcessEvents) -> Ints:
         return np.maximum(pick(reach, np.searchsorted(asked[order], moments) - 1), moments)
 
     if not (launch >= 0).any():
-        return events.duration[steps]
-    return done(events.end(steps)) - done(events.start[steps])
+        return events.start[steps], events.end(steps)
+    return done(events.start[steps]), done(events.end(steps))

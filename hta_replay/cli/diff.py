@@ -1,0 +1,50 @@
+"""`hta-replay diff`."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from hta_replay.cli import options
+from hta_replay.cli.output import print_summary
+from hta_replay.trace.defaults import MAX_DURATION_US
+
+EXIT_REGRESSED = 3
+_THRESHOLD_HELP = (
+    f"Exit with {EXIT_REGRESSED} if the step grew by more than PCT percent, "
+    "and by more than the spread between steps."
+)
+
+
+def diff(
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help="A file, folder or glob.")],
+    after: Annotated[str, typer.Argument(metavar="AFTER", help="The run to compare with it.")],
+    as_json: options.Json = False,
+    threshold: Annotated[str | None, typer.Option(metavar="PCT", help=_THRESHOLD_HELP)] = None,
+    parser: options.Parser = "batched",
+    max_duration_us: options.MaxDuration = MAX_DURATION_US,
+    kernel_kind: options.KernelKinds = None,
+) -> None:
+    """Show what explains the change in step time between two runs."""
+    threshold_pct = None if threshold is None else _percent(threshold)
+    traces = [
+        options.load_trace([path], parser, max_duration_us, kernel_kind) for path in (before, after)
+    ]
+    from hta_replay.analysis.diff import diff as compare
+    from hta_replay.report.diff import diff_screen, summarize
+
+    summary = summarize(compare(*traces), threshold_pct)
+    print_summary(summary, diff_screen, as_json)
+    if summary["regressed"]:
+        raise typer.Exit(EXIT_REGRESSED)
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        problem = f"{text!r} is not a percentage like 5 or 2.5%."
+        raise typer.BadParameter(problem, param_hint="--threshold")
+    return value

@@ -1,0 +1,128 @@
+"""A diff as plain data, which is what `--json` prints, and as one screen of text."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+from rich.console import RenderableType
+from rich.text import Text
+
+from hta_replay.analysis.diff import Diff
+from hta_replay.report.summary import SCHEMA, Summary
+from hta_replay.report.text import duration, kernel_name, printable, significant
+from hta_replay.report.widgets import add_row, assumption_list, heading, line, new_table
+from hta_replay.trace.notices import count_of
+
+BASES = {
+    "step": "the median step",
+    "device_step": "the device's median step, as the host runs ahead",
+    "span": "the longest span, for lack of steps",
+}
+_MOST_LISTED = 50
+_MOST_SHOWN = 5
+_NAME_WIDTH = 33
+
+
+def summarize(result: Diff, threshold_pct: float | None = None) -> Summary:
+    figures = ("basis", "before_us", "after_us", "change_us", "change_pct", "spread_us")
+    return {
+        "schema": SCHEMA,
+        **{key: getattr(result, key) for key in (*figures, "before_steps", "after_steps")},
+        "threshold_pct": threshold_pct,
+        "regressed": None if threshold_pct is None else result.regressed(threshold_pct),
+        "categories": _records(result.categories),
+        "operators": _records(result.operators.groupby("on").head(_MOST_LISTED)),
+        "kernels": _records(result.kernels.head(_MOST_LISTED)),
+        "assumptions": list(result.assumptions),
+        "warnings": list(result.warnings),
+    }
+
+
+def diff_screen(summary: Summary) -> Iterator[RenderableType]:
+    for label, text in headlines(summary).items():
+        yield line(label, text)
+    yield from _table("By category", "they sum to the change", summary["categories"])
+    for title, note, rows in named_tables(summary):
+        yield from _table(title, note, rows[:_MOST_SHOWN])
+    if summary["spread_us"] is not None:
+        yield Text("~ within the spread between steps", "dim")
+    if summary["assumptions"]:
+        yield from assumption_list(summary["assumptions"])
+
+
+def headlines(summary: Summary) -> dict[str, str]:
+    steps = f"{summary['before_steps']:,} and {count_of(summary['after_steps'], 'step')}"
+    texts = {
+        "Span" if summary["basis"] == "span" else "Step": (
+            f"{duration(summary['before_us'])} -> {duration(summary['after_us'])}: "
+            f"{signed(summary['change_us'])} ({summary['change_pct']:+.1f}%)"
+        ),
+        "Compared": BASES[summary["basis"]] + ("" if summary["basis"] == "span" else f"; {steps}"),
+        "Spread": _spread(summary),
+    }
+    if summary["threshold_pct"] is not None:
+        texts["Threshold"] = f"{summary['threshold_pct']:g}%: {_verdict(summary)}"
+    return texts
+
+
+def named_tables(summary: Summary) -> Iterator[tuple[str, str, list[Summary]]]:
+    """Title, note and the rows that changed, of each table that has some."""
+    device, host = ([r for r in summary["operators"] if r["on"] == on] for on in ("device", "host"))
+    for title, note, rows in (
+        ("By operator", "device time that it launched", device),
+        ("By kernel", "these can overlap, and collectives include waiting", summary["kernels"]),
+        ("On the host", "own time, on all threads", host),
+    ):
+        if changed := [row for row in rows if round(row["change_us"], 2)]:
+            yield title, note, changed
+
+
+def signed(microseconds: float) -> str:
+    sign = "-" if microseconds < 0 else "+"
+    return sign + duration(abs(microseconds)) if microseconds else "0"
+
+
+def is_noise(row: Summary) -> bool:
+    return row["spread_us"] is not None and 0 < abs(row["change_us"]) <= row["spread_us"]
+
+
+def calls_text(row: Summary) -> str:
+    before, after = (significant(round(row[f"{side}_calls"], 1)) for side in ("before", "after"))
+    return before if before == after else f"{before}>{after}"
+
+
+def _spread(summary: Summary) -> str:
+    if summary["spread_us"] is None:
+        return "not known: it takes several steps to tell noise from a change"
+    place = "within" if abs(summary["change_us"]) <= summary["spread_us"] else "beyond"
+    return f"{duration(summary['spread_us'])} between steps; the change is {place} it"
+
+
+def _verdict(summary: Summary) -> str:
+    if summary["regressed"]:
+        return "EXCEEDED"
+    if summary["change_pct"] > summary["threshold_pct"]:
+        return "passed, but only as the change may be noise; record more steps"
+    return "passed"
+
+
+def _table(title: str, note: str, rows: Sequence[Summary]) -> Iterator[RenderableType]:
+    yield heading(title, note)
+    counted = "before_calls" in rows[0]
+    table = new_table("", "before", "after", "change", "calls" if counted else "spread")
+    for row in rows:
+        name = kernel_name(row["name"]) if counted else row["name"].replace("_", " ")
+        shown = Text(printable(name[: 2 * _NAME_WIDTH]))
+        shown.truncate(_NAME_WIDTH, overflow="ellipsis", pad=True)
+        spread = "-" if row["spread_us"] is None else duration(row["spread_us"])
+        add_row(
+            table,
+            shown.plain,
+            *(f"{duration(row[key]) if row[key] else '-':>9}" for key in ("before_us", "after_us")),
+            f"{'~' * is_noise(row) + signed(row['change_us']):>10}",
+            calls_text(row) if counted else spread,
+        )
+    yield table
+
+
+def _records(frame: pd.DataFrame) -> list[Summary]:
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")  # type: ignore[return-value]

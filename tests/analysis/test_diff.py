@@ -1,0 +1,156 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hta_replay as hr
+from hta_replay.cli import main
+from tests.builders import kernel, launch, load_ranks, operator, step, write_trace
+
+SAMPLES = Path(__file__).parents[2] / "sample_traces"
+
+
+def job(gemm_us, reduce_us=20):
+    """A step for each of `gemm_us`: 10 idle, the gemm, an all-reduce half hidden by it, 10 idle."""
+    events, at = [], 100
+    for number, gemm in enumerate(gemm_us):
+        length = 20 + gemm + reduce_us / 2
+        events += [
+            step(number, at, length),
+            operator("aten::linear", at + 1, 6),
+            operator("aten::mm", at + 2, 4),
+            launch(at + 3, 1, 2 * number + 1),
+            launch(at + 8, 1, 2 * number + 2),
+            kernel("gemm", at + 10, gemm, correlation=2 * number + 1),
+            kernel(
+                "ncclDevKernel_AllReduce",
+                at + 10 + gemm - reduce_us / 2,
+                reduce_us,
+                stream=8,
+                correlation=2 * number + 2,
+            ),
+        ]
+        at += length
+    return events
+
+
+def changes(table):
+    return dict(zip(table["name"], table["change_us"], strict=True))
+
+
+def test_runs_with_other_numbers_of_steps_and_ranks_compare_per_step(tmp_path):
+    before = load_ranks(tmp_path / "a", job([70] * 2))
+    after = load_ranks(tmp_path / "b", *[job([100] * 5, reduce_us=40)] * 3)
+    result = hr.diff(before, after)
+    assert (result.before_us, result.after_us, result.change_pct) == (100, 140, 40)
+    assert (result.basis, result.before_steps, result.after_steps) == ("step", 2, 5)
+    assert changes(result.categories) == {"compute": 30, "exposed_comm": 10, "memory": 0, "idle": 0}
+    assert changes(result.kernels) == {"gemm": 30, "ncclDevKernel_AllReduce": 20}
+    assert result.kernels["after_calls"].tolist() == [1, 1]
+    device, host = (result.operators[result.operators["on"] == on] for on in ("device", "host"))
+    assert changes(device) == {"aten::mm": 30, "(outside operators)": 20}
+    own = {"(outside operators)": 93, "aten::linear": 2, "aten::mm": 3, "cudaLaunchKernel": 2}
+    assert dict(zip(host["name"], host["before_us"], strict=True)) == own
+
+
+def test_the_parts_are_those_of_the_median_step_whatever_an_outlier_does(tmp_path):
+    before = load_ranks(tmp_path / "a", job([5000, 60, 70, 80, 65]))
+    result = hr.diff(before, load_ranks(tmp_path / "b", job([90, 90])))
+    assert result.categories["before_us"].tolist() == [70, 10, 0, 20]
+
+
+def test_the_spread_is_where_the_ranges_stop_to_overlap(tmp_path):
+    before = load_ranks(tmp_path / "a", job([60, 70, 80]))
+    noise = hr.diff(before, load_ranks(tmp_path / "b", job([75, 80, 100])))
+    assert (noise.change_us, noise.spread_us) == (10, 8 + 4)
+    assert noise.kernels["spread_us"].tolist() == [12, 0]
+    assert not noise.regressed(1)
+    slower = hr.diff(before, load_ranks(tmp_path / "c", job([85, 90, 100])))
+    assert slower.regressed(19) and not slower.regressed(20)
+
+
+def test_a_kernel_of_some_steps_has_the_spread_of_all(tmp_path):
+    before = load_ranks(tmp_path / "a", job([70] * 3))
+    after = load_ranks(tmp_path / "b", [*job([70] * 3), kernel("rare", 115, 30, stream=9)])
+    rare = hr.diff(before, after).kernels.iloc[0]
+    assert (rare["name"], rare["change_us"], rare["spread_us"]) == ("rare", 10, 10)
+
+
+def test_slower_kernels_show_where_the_host_does_not_wait_for_them(tmp_path):
+    def queued(gemm):
+        return [
+            each
+            for n in range(4)
+            for each in (
+                step(n, 100 + 10 * n, 10),
+                launch(101 + 10 * n, 1, n + 1),
+                kernel("gemm", 102 + gemm * n, gemm, correlation=n + 1),
+            )
+        ]
+
+    result = hr.diff(*(load_ranks(tmp_path / str(gemm), queued(gemm)) for gemm in (50, 80)))
+    assert (result.basis, result.before_us, result.after_us) == ("device_step", 50, 80)
+    assert changes(result.kernels) == {"gemm": 30}
+
+
+def test_spans_are_compared_where_either_has_no_steps(tmp_path):
+    before = load_ranks(tmp_path / "a", [kernel("gemm", 10, 50)], [kernel("gemm", 10, 40)])
+    result = hr.diff(before, load_ranks(tmp_path / "b", job([70])))
+    assert (result.basis, result.before_us, result.after_us) == ("span", 50, 80)
+    assert result.spread_us is None
+    assert "Only the trace after has steps" in result.warnings[0]
+
+
+def test_a_trace_without_work_is_refused(tmp_path):
+    empty = load_ranks(tmp_path / "a", [launch(10, 5, 1)])
+    with pytest.raises(hr.InputError, match="the trace after has no kernels or operators"):
+        hr.diff(load_ranks(tmp_path / "b", job([70])), empty)
+
+
+def test_a_prediction_is_explained_by_what_was_changed():
+    trace = hr.load(SAMPLES / "synthetic_ddp")
+    faster = hr.replay(trace, scale={"kernel:flash": 0.5})
+    result = hr.diff(trace, faster)
+    assert result.after_us == pytest.approx(hr.iteration_times(faster)["duration_us"].median())
+    assert result.categories["change_us"].sum() == pytest.approx(result.change_us)
+    top = result.kernels.iloc[0]
+    assert "flash" in top["name"]
+    assert top["after_us"] == pytest.approx(top["before_us"] / 2, rel=0.01)
+    assert result.assumptions == faster.assumptions
+
+
+def test_a_slower_link_is_found_in_real_runs(shared):
+    runs = (hr.load(shared / f"traces/gloo/mlp_{n}mbit") for n in ("2ranks_300", "4ranks_100"))
+    result = hr.diff(*runs)
+    assert np.round([result.before_us, result.after_us], -2).tolist() == [357_800, 946_700]
+    assert changes(result.categories)["exposed_comm"] == pytest.approx(result.change_us, rel=0.02)
+    assert result.operators["name"][0] == "gloo:all_reduce"
+
+
+@pytest.mark.parametrize(
+    ("after", "options", "status", "said"),
+    [
+        ([85, 90, 100], [], 0, "beyond it"),
+        ([85, 90, 100], ["--threshold", "5%"], 3, "EXCEEDED"),
+        ([85, 90, 100], ["--threshold", "5", "--json"], 3, '"regressed": true'),
+        ([85, 90, 100], ["--threshold", "25"], 0, "25%: passed"),
+        ([75, 80, 100], ["--threshold", "5"], 0, "may be noise"),
+        ([30, 30, 30], ["--threshold", "0"], 0, "-40.0%"),
+        ([70], ["--threshold", "nan"], 2, "not a percentage"),
+        ([], ["--threshold", "5"], 1, "error:"),
+    ],
+)
+def test_the_command_exits_with_3_only_for_a_regression(
+    tmp_path, capsys, after, options, status, said
+):
+    files = [
+        write_trace(tmp_path / f"{n}.json", job(us)) for n, us in enumerate(([60, 70, 80], after))
+    ]
+    with pytest.raises(SystemExit) as stop:
+        main(["diff", *map(str, files), *options])
+    out, err = capsys.readouterr()
+    assert stop.value.code == status
+    assert said in out + err
+    if "--json" in options:
+        assert sum(row["change_us"] for row in json.loads(out)["categories"]) == 20
