@@ -12,9 +12,11 @@ from hta_replay.collectives.names import UNKNOWN
 from hta_replay.predict.findings.model import Case, Suspect, Wording
 from hta_replay.predict.findings.wording import count_text, size_text, time_text
 from hta_replay.predict.scenario import Scenario
+from hta_replay.trace.intervals import covered
 from hta_replay.trace.kinds import Kind
 
 _MOST_FAMILIES = 4
+_NOTABLE_OPERATION = 0.2  # of the longest one's time
 _ROLE_NAMES = {
     "dp": "data-parallel",
     "tp": "tensor-parallel",
@@ -70,21 +72,28 @@ def _describe(case: Case, own: Flags) -> Wording:
     run = case.scenario.job.run
     table = run.table[own]
     by_operation = table.groupby("operation")["transfer_ns"].sum().sort_values(ascending=False)
-    operations = by_operation.index[by_operation >= 0.2 * by_operation.iloc[0]][:2].tolist()
-    named = " and ".join("collectives" if each == UNKNOWN else each for each in operations)
+    large = by_operation.index[by_operation >= _NOTABLE_OPERATION * by_operation.iloc[0]]
+    operations = [each for each in large if each != UNKNOWN][:2] or ["collectives"]
     calls = run.calls[own[run.calls["collective"]]]
     rank_steps = calls["process"].nunique() * case.steps
-    transfer_ns = run.table["transfer_ns"].to_numpy()[calls["collective"]].sum() / rank_steps
     evidence = (
         f"{count_text(len(calls) / rank_steps, 'call')} {case.per}{_size(table)}, "
-        f"with {time_text(transfer_ns)} of transfer."
+        f"in transfer for {time_text(_transferring_ns(run, calls) / rank_steps)}."
     )
     if _lacks_ranks(run, table):
         evidence += " That includes waiting for ranks that were not loaded."
-    title = f"Exposed communication: {named}{_groups(run, table)}"
+    title = f"Exposed communication: {' and '.join(operations)}{_groups(run, table)}"
     return Wording(
         "communication", title, None, evidence, _REMEDIES.get(operations[0], _ANY_REMEDY)
     )
+
+
+def _transferring_ns(run: Collectives, calls: pd.DataFrame) -> int:
+    """Summed over the ranks: the time in which one of these calls has all its ranks."""
+    arrival = run.table["arrival_ns"].to_numpy()[calls["collective"]]
+    since = calls.assign(since=np.where(calls["waits"], arrival, calls["start_ns"]))
+    spans = (own[["since", "end_ns"]].to_numpy().T for _, own in since.groupby("process"))
+    return sum(covered(start, np.maximum(end, start)) for start, end in spans)
 
 
 def _size(table: pd.DataFrame) -> str:

@@ -50,12 +50,13 @@ def _describe(case: Case, copies: Sequence[Flags]) -> Wording:
     times = [outline.events.duration[outline.tasks.item_row[own]] for outline, own in pairs]
     place, rank = worst_rank(case, [float(own.sum()) for own in times])
     events, rows = pairs[place][0].events, pairs[place][0].tasks.item_row[copies[place]]
-    code, share = largest(events.name[rows], times[place])
+    rows = rows[case.settled(place, events.start[rows])]
+    code, share = largest(events.name[rows], events.duration[rows])
     name = name_text(events, code)
     evidence = (
-        f"{time_text(times[place].sum() / case.steps)} in "
-        f"{count_text(len(rows) / case.steps, 'copy', 'copies')} {case.per}, {share:.0%} of it "
-        f"{name}."
+        f"{time_text(events.duration[rows].sum() / case.settled_steps)} in "
+        f"{count_text(len(rows) / case.settled_steps, 'copy', 'copies')} {case.per}, "
+        f"{share:.0%} of it {name}."
     )
     remedy = next(text for word, text in _REMEDIES.items() if word in name)
     return Wording("copy", f"Exposed memory copies{on_rank(rank)}", rank, evidence, remedy)

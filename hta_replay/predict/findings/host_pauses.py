@@ -33,7 +33,7 @@ def suspects(case: Case, pauses: Sequence[Pauses]) -> Iterator[Suspect]:
 def input_place(case: Case, place: int, pauses: Pauses) -> str:
     events, rows = case.outlines[place].events, pauses.loader_rows
     if not len(rows):
-        return "before a step's first work, where input is fetched"
+        return "before its first work, presumably for input"
     name = name_text(events, int(events.name[rows[events.duration[rows].argmax()]]))
     return f"in {'DataLoader.__next__' if name.startswith('enumerate(DataLoader)') else name}"
 
@@ -49,13 +49,14 @@ def _describe_input(case: Case, pauses: Sequence[Pauses]) -> Wording:
 
 
 def _describe_others(case: Case, pauses: Sequence[Pauses]) -> Wording:
-    times = [work_in(case.scenario, place, own.other) for place, own in enumerate(pauses)]
+    spans = [own.other.only(case.settled(place, own.other.end)) for place, own in enumerate(pauses)]
+    times = [work_in(case.scenario, place, own) for place, own in enumerate(spans)]
     place, rank = worst_rank(case, [own.sum() for own in times])
-    longest = times[place].argmax(keepdims=True)
-    name = event_over(case.outlines[place].events, pauses[place].other.only(longest))
+    longest = times[place].argmax(axis=0, keepdims=True)
+    name = event_over(case.outlines[place].events, spans[place].only(longest))
     evidence = (
-        f"{count_text(len(times[place]) / case.steps, 'long pause')} between launches, "
-        f"{time_text(times[place].sum() / case.steps)} {case.per}. The longest, "
+        f"{count_text(len(times[place]) / case.settled_steps, 'long pause')} between launches, "
+        f"{time_text(times[place].sum() / case.settled_steps)} {case.per}. The longest, "
         f"{time_text(times[place].max())}, is {f'in {name}' if name else 'outside any event'}."
     )
     title = f"Host work leaves the device idle{on_rank(rank)}"

@@ -24,11 +24,12 @@ from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import STEP_NAME, last_in_group, pick
 
 _REMEDY = "Capture it in a CUDA graph, fuse kernels with torch.compile, or use larger batches."
+_LEAST_LAUNCHES = 3  # a step
 _NOTABLE_PLACE = 0.4
 
 
 def suspects(case: Case, pauses: Sequence[Pauses]) -> Iterator[Suspect]:
-    if any(len(eager_calls(outline)) for outline in case.outlines):
+    if any(len(eager_calls(each)) >= _LEAST_LAUNCHES * case.steps for each in case.outlines):
         spans = [dispatch_spans(*pair) for pair in zip(case.outlines, pauses, strict=True)]
         remove = partial(without_spans, spans=spans)
         yield Suspect("launch", remove, partial(_describe, case, pauses))
@@ -53,7 +54,7 @@ def _describe(case: Case, pauses: Sequence[Pauses]) -> Wording:
             f"; {len(item) / calls:.0%} find their stream idle (median kernel {time_text(lasting)})"
             f"{_where(outline, outline.launch[item], idle_ns)}"
         )
-    evidence += ". with_stack slows the host." if len(events.of_kind(Kind.PYTHON)) else "."
+    evidence += ". Part of that is with_stack." if len(events.of_kind(Kind.PYTHON)) else "."
     title = f"Launch-bound: kernels wait for the host{on_rank(rank)}"
     return Wording("launch", title, rank, evidence, _REMEDY)
 

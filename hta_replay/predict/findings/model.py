@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from hta_replay.arrays import Flags, Ints
 from hta_replay.predict.remedies.outline import Outline
 from hta_replay.predict.scenario import Scenario
 
@@ -44,7 +45,17 @@ class Case(NamedTuple):
     scenario: Scenario
     outlines: list[Outline]
     steps: int  # a rank; 1 where none is marked
+    warms_up: bool  # the first step is unlike the others
     saving_ns: Callable[[Scenario], float]
+
+    @property
+    def settled_steps(self) -> int:
+        return self.steps - self.warms_up
+
+    def settled(self, place: int, times_ns: Ints) -> Flags:
+        """Which of these moments lie after the warm-up; all, if none does."""
+        later = self.outlines[place].step_at(times_ns) >= self.warms_up
+        return later | ~later.any()
 
     @property
     def per(self) -> str:

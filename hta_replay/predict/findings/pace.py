@@ -18,6 +18,7 @@ from hta_replay.predict.step_times import step_ns
 
 _STUB_SHARE = 0.05  # of the median step: a last one that is shorter is the profiler's stop
 _NOTABLE_BACKLOG = 0.01
+_WARM_UP_FACTOR = 1.2
 
 
 class Pace(NamedTuple):
@@ -25,6 +26,11 @@ class Pace(NamedTuple):
     later_ns: float  # the mean of the others; NaN if there is none
     steps: float
     runs_ahead: bool  # the device is still busy when the host leaves a step
+
+    @property
+    def warms_up(self) -> bool:
+        """Starting the profiler often stalls the first step."""
+        return self.steps > 1 and self.first_ns > _WARM_UP_FACTOR * self.later_ns
 
 
 def pace_of(scenario: Scenario, times: Times, outlines: Sequence[Outline]) -> Pace:
@@ -40,11 +46,11 @@ def pace_of(scenario: Scenario, times: Times, outlines: Sequence[Outline]) -> Pa
     return Pace(float(first), float(mean), 1 + len(later) / len(marked), bool(ahead))
 
 
-def step_times_ns(before: Pace, after: Pace) -> tuple[float, float]:
+def step_times_ns(before: Pace, after: Pace, with_first: bool) -> tuple[float, float]:
     """A host that runs ahead hides its work behind the step before, which the first one lacks."""
     if before.steps == 1:
         return before.first_ns, after.first_ns
-    weight = 0 if before.runs_ahead or after.runs_ahead else 1 / before.steps
+    weight = (with_first and not before.runs_ahead and not after.runs_ahead) / before.steps
     old, new = (weight * pace.first_ns + (1 - weight) * pace.later_ns for pace in (before, after))
     return old, new
 

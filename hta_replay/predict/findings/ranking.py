@@ -23,6 +23,8 @@ from hta_replay.predict.scenario import Scenario
 # this share of what its symptom does: a sync that saves less merely adds to a launch-bound job.
 _CAUSE_SHARE = 2 / 3
 _DEPTH_OF_CAUSE = {"straggler": 3, "input": 2, "copy": 2, "sync": 1}
+# These strike in any step. Others that slow only the first are the profiler's start.
+_INTERMITTENT = ("straggler", "input")
 
 
 def rank_findings(replays: Sequence[tuple[Scenario, Times]]) -> list[Finding]:
@@ -39,9 +41,10 @@ def _of_run(scenario: Scenario, times: Times) -> Iterator[Finding]:
         return pace_of(changed, run_scenario(changed), outlines)
 
     def saving_ns(changed: Scenario) -> float:
-        return _saving(measured, pace(changed))[0]
+        return _saving(measured, pace(changed), with_first=True)[0]
 
-    case = Case(scenario, outlines, max(1, *map(whole_steps, outlines)), saving_ns)
+    steps = max(1, *map(whole_steps, outlines))
+    case = Case(scenario, outlines, steps, measured.warms_up, saving_ns)
     run = outlines[0].events.process.run
     for suspect, saves_ns, step_ns in _charge(scenario, _suspects(case), measured, pace):
         kind, title, rank, evidence, remedy = suspect.describe()
@@ -69,10 +72,14 @@ def _charge(
     """Each finding, its saving and the step time. It saves no more than it would on its own,
     and no more than is left once the findings ahead of it are removed.
     """
+
+    def saving(suspect: Suspect, before: Pace, after: Pace) -> tuple[float, float]:
+        return _saving(before, after, suspect.kind in _INTERMITTENT or not measured.warms_up)
+
     notable = []
     for suspect in suspects:
         alone = pace(suspect.remove(scenario))
-        saves_ns, step_ns = _saving(measured, alone)
+        saves_ns, step_ns = saving(suspect, measured, alone)
         if saves_ns > LEAST_SHARE * step_ns > 0:
             claim = saves_ns / _CAUSE_SHARE ** _DEPTH_OF_CAUSE.get(suspect.kind, 0)
             notable.append((claim, suspect, alone, saves_ns, step_ns))
@@ -80,13 +87,13 @@ def _charge(
     for _, suspect, alone, saves_ns, step_ns in sorted(notable, key=lambda each: -each[0]):
         changed = suspect.remove(scenario)
         with_it = alone if so_far is measured else pace(changed)
-        left_ns = _saving(so_far, with_it)[0]
+        left_ns = saving(suspect, so_far, with_it)[0]
         if left_ns > LEAST_SHARE * step_ns:
             scenario, so_far = changed, with_it
             yield suspect, min(saves_ns, left_ns), step_ns
 
 
-def _saving(before: Pace, after: Pace) -> tuple[float, float]:
+def _saving(before: Pace, after: Pace, with_first: bool) -> tuple[float, float]:
     """The time saved in a step, and the step's time before."""
-    old_ns, new_ns = step_times_ns(before, after)
+    old_ns, new_ns = step_times_ns(before, after, with_first)
     return old_ns - new_ns, old_ns

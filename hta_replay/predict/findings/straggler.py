@@ -51,7 +51,7 @@ def _describe(case: Case, lags: Sequence[Lag], pauses: Sequence[Pauses]) -> Word
         title = f"Rank {rank} is a straggler: slow kernels"
         return Wording("straggler", title, rank, evidence, _KERNEL_REMEDY)
     if _input_excess_ns(case, worst, pauses[place]) > worst.excess_ns.sum() / 2:
-        evidence = f"It spends {lost}, {input_place(case, place, pauses[place])}.{also}"
+        evidence = f"Its host spends {lost}, {input_place(case, place, pauses[place])}.{also}"
         title = f"Rank {rank} is a straggler: slow input pipeline"
         return Wording("input", title, rank, evidence, INPUT_REMEDY)
     evidence = f"Its host takes {lost}, {_which_phase(worst, worst.where)}.{also}"

@@ -62,15 +62,15 @@ def _own_time(outline: Outline, syncs: Waits) -> Spans:
 
 
 def _describe(case: Case, syncs: Sequence[Waits]) -> Wording:
-    pairs = zip(case.outlines, syncs, strict=True)
-    blocked = [outline.events.duration[own.call] for outline, own in pairs]
-    place, rank = worst_rank(case, [float(own.sum()) for own in blocked])
+    place, rank = worst_rank(case, [len(own.call) for own in syncs])
     outline, calls = case.outlines[place], syncs[place].call
+    calls = calls[case.settled(place, outline.events.start[calls])]
+    blocked_ns = outline.events.duration[calls].sum() / case.settled_steps
     code, share = largest(_callers(outline, calls), np.ones(len(calls)))
     evidence = (
-        f"{count_text(len(calls) / case.steps, 'blocking call')} {case.per}, "
-        f"{'all' if share == 1 else f'{share:.0%}'} in {name_text(outline.events, code)}, hold the "
-        f"host for {time_text(blocked[place].sum() / case.steps)}. The device runs dry after each."
+        f"{count_text(len(calls) / case.settled_steps, 'blocking call')} {case.per}, "
+        f"{'all' if share == 1 else f'{share:.0%}'} in {name_text(outline.events, code)}. The host "
+        f"waits {time_text(blocked_ns)} in them, and launches nothing meanwhile."
     )
     return Wording("sync", f"Host synchronisations{on_rank(rank)}", rank, evidence, _REMEDY)
 

@@ -73,12 +73,13 @@ def _catch_up(pieces: Pieces, usual_ns: Floats) -> Catching:
     if late.any():
         edited = late[step]
         name, step = pieces.name[compared][edited], step[edited]
-        factor[compared[edited]] = _factors(own[edited], usual[edited], (step << 32) + name)
+        gain = _gains(own[edited], usual[edited], step, name)
+        factor[compared[edited]] = 1 - gain / np.maximum(own[edited], 1e-9)
     if late.any() and late.all():
         # What was launched outside the steps is as slow as the rest of its name.
         by_name = pd.Series(factor[compared]).groupby(pieces.name[compared]).median()
         outside = pieces.step == NO_STEP
-        factor[outside] = by_name.reindex(pieces.name[outside], fill_value=1).clip(upper=1)
+        factor[outside] = by_name.reindex(pieces.name[outside], fill_value=1)
     return Catching(factor, steps[late], len(steps))
 
 
@@ -96,12 +97,17 @@ def _late_steps(own: Floats, usual: Floats, step: Ints) -> Flags:
     return np.asarray(excess > np.maximum(_ONCE_LATE * total, _STANDARD_ERRORS * np.sqrt(variance)))
 
 
-def _factors(own: Floats, usual: Floats, group: Ints) -> Floats:
-    """Stalls are cut out, and the rest is scaled by group, so that the rank keeps its jitter."""
-    group = pd.factorize(group)[0]
+def _gains(own: Floats, usual: Floats, step: Ints, name: Ints) -> Floats:
+    """Stalls are cut out, and the rest is scaled by name, so that the rank keeps its jitter.
+
+    No piece grows, and a step gains just what it took too long.
+    """
+    group = pd.factorize((step << 32) + name)[0]
     level = pd.Series(own / np.maximum(usual, 1)).groupby(group).transform("min").to_numpy()
     expected = usual * np.maximum(level, 1)
     stalled = (own > _STALL_FACTOR * expected) & (own > expected + _LEAST_STALL_NS)
     cut = np.where(stalled, expected, own)
     scale = np.bincount(group, usual) / np.maximum(np.bincount(group, cut), 1)
-    return np.asarray(np.where(own > 0, cut * scale[group] / np.maximum(own, 1e-9), 1))
+    gain = np.maximum(own - cut * scale[group], 0)
+    share = np.bincount(step, own - usual) / np.maximum(np.bincount(step, gain), 1)
+    return np.asarray(gain * share[step])

@@ -20,13 +20,13 @@ from hta_replay.trace.links import last_in_group, pick
 
 _LOADER = re.compile(
     r"data[-_ ]?load|load[-_ ]?(data|batch)|(next|get|fetch)[-_ ]?batch|batch[-_ ]?gen"
-    r"|input[-_ ]?pipeline|train_dataloader_next|^data$",
+    r"|input[-_ ]?pipeline|^data$",
     re.IGNORECASE,
 )
-_LOADER_FRAME = re.compile(r"dataloader\.py\(\d+\): __next__$")
+_LOADER_FRAME = re.compile(r"(dataloader\.py\(\d+\): |DataLoader.*)__next__$")
 
 _LEAST_PAUSE_NS = 1_000_000
-_LEAST_INPUT_NS = 100_000
+_LEAST_INPUT_NS = 500_000
 _TIMES_THE_USUAL = 4  # how much longer a pause is than nine in ten of the gaps between launches
 
 
