@@ -230,6 +230,22 @@ def test_a_rails_trunk_carries_what_its_cables_would(run, model, oversubscriptio
     assert not any("rounded" in each or "KMIN_MAP" in each for each in result.warnings)
 
 
+@pytest.mark.parametrize(
+    ("fabric", "pairs", "held_back"),
+    [
+        ("dcn-single-tor:nic_gbit=10", [(0, 1)], True),  # the NIC's window, on NVLink
+        ("ethernet", [(0, 1), (1, 0)], True),  # ACKs wait behind data
+        ("ethernet", [(0, 1)], False),
+        ("spectrum-x", [(0, 9), (9, 0)], False),
+    ],
+)
+def test_fluid_warns_where_the_window_holds_packets_back(run, fabric, pairs, held_back):
+    lines = [line(number, *pair, 2_000_000) for number, pair in enumerate(pairs)]
+    fluid, packet = (run(*lines, fabric=fabric, model=model) for model in ("fluid", "packet"))
+    assert (packet.makespan_ns > 1.15 * fluid.makespan_ns) == held_back
+    assert any("window of" in warning for warning in fluid.warnings) == held_back
+
+
 @pytest.mark.parametrize("model", ["fluid", "packet"])
 def test_link_use_over_time_adds_up_to_the_totals(run, model):
     result = run(line(0, 0, 1, 4096_000), line(1, 2, 1, 4096_000), link_use=True, model=model)

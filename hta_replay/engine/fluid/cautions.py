@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hta_replay.arrays import Flags
+from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.engine.conf import NetworkConf
 from hta_replay.engine.fluid.loop import Run, Transport
 from hta_replay.engine.link_cautions import link_cautions
@@ -48,24 +48,43 @@ def _congestion(
         _crossing(run, queues.ports["has_paused"]),
         "pass a port whose queue can set off PFC pauses, which the fluid model leaves out.",
     )
+    queue_ns = queues.flows["wait_integral"] / np.maximum(_sent_ns(run) - run.tail_ns, 1)
     yield (
-        _delayed(run, transport),
+        (queue_ns > 0) & _outlasts(run, transport, run.tail_ns + queue_ns),
         "would wait in queues that other flows keep up, and may take longer than shown.",
+    )
+    yield (
+        (queues.flows["wire_bytes"] > queues.window_bytes)
+        & _outlasts(run, transport, _round_trip_ns(run, transport)),
+        f"may take longer than shown, as the window of {queues.window_bytes:,.0f} bytes is too "
+        "small for their path.",
     )
 
 
+def _first_hops(run: Run) -> Ints:
+    return run.network.flows["first_hop"].astype(np.int64)
+
+
 def _crossing(run: Run, links: Flags) -> Flags:
-    first_hop = run.network.flows["first_hop"].astype(np.int64)
-    return np.logical_or.reduceat(links[run.network.hop_link], first_hop)
+    return np.logical_or.reduceat(links[run.network.hop_link], _first_hops(run))
 
 
-def _delayed(run: Run, transport: Transport) -> Flags:
-    """A flow needs a round trip for each window of its bytes, queues both ways included."""
-    queues, task = transport.queues, run.tasks.flow_task
-    time_ns = run.tasks.end_ns[task] - run.tasks.start_ns[task]
-    after_latency_ns = time_ns - run.send_latency_ns
-    sending_ns = np.maximum(after_latency_ns - run.tail_ns, 1)
-    wait_ns = queues.flows["wait_integral"] / sending_ns
-    round_trips = np.maximum(queues.flows["wire_bytes"] / queues.window_bytes, 1)
-    needed_ns = round_trips * (run.tail_ns + wait_ns)
-    return np.asarray((wait_ns > 0) & (needed_ns - after_latency_ns > _NOTABLE_DELAY * time_ns))
+def _sent_ns(run: Run) -> Ints:
+    """From each flow's first byte to its end."""
+    task = run.tasks.flow_task
+    return run.tasks.end_ns[task] - run.tasks.start_ns[task] - run.send_latency_ns
+
+
+def _round_trip_ns(run: Run, transport: Transport) -> Ints:
+    """With no queues. An ACK waits behind one packet on each link that also carries data."""
+    packet_ns, first_hop = transport.framing.packet_ns, _first_hops(run)
+    behind_data_ns = np.where(run.network.links["room"] > 0, packet_ns, 0)
+    ack_wait_ns = np.add.reduceat(behind_data_ns[transport.hop_ack_link], first_hop)
+    return np.asarray(run.tail_ns + packet_ns[run.network.hop_link[first_hop]] + ack_wait_ns)
+
+
+def _outlasts(run: Run, transport: Transport, round_trip_ns: Floats | Ints) -> Flags:
+    """A flow needs a round trip for each window of its bytes. Is that notably above its time?"""
+    queues, sent_ns = transport.queues, _sent_ns(run)
+    needed_ns = np.maximum(queues.flows["wire_bytes"] / queues.window_bytes, 1) * round_trip_ns
+    return np.asarray(needed_ns - sent_ns > _NOTABLE_DELAY * (sent_ns + run.send_latency_ns))
