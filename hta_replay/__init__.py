@@ -6,9 +6,21 @@ from typing import TYPE_CHECKING, Any
 from hta_replay.errors import InputError, TraceWarning
 
 if TYPE_CHECKING:
+    from hta_replay.analysis.annotation_times import annotation_times
     from hta_replay.analysis.breakdown import breakdown, gpu_hours
+    from hta_replay.analysis.critical_path import critical_path
     from hta_replay.analysis.diff import diff
+    from hta_replay.analysis.forward_backward import forward_backward
+    from hta_replay.analysis.host_device_io import host_device_io
+    from hta_replay.analysis.idle_time import idle_time
+    from hta_replay.analysis.kernel_breakdown import kernel_breakdown
+    from hta_replay.analysis.kernel_sequences import kernel_sequences
+    from hta_replay.analysis.launch_stats import launch_stats
+    from hta_replay.analysis.memory_bandwidth import memory_bandwidth
+    from hta_replay.analysis.overlap import overlap
+    from hta_replay.analysis.queue_length import queue_length
     from hta_replay.analysis.steps import iteration_times
+    from hta_replay.analysis.stragglers import stragglers
     from hta_replay.fabric.resolve import open_fabric
     from hta_replay.flows.simulation import simulate
     from hta_replay.flows.sweep import collective_times
@@ -26,17 +38,29 @@ __all__ = [
     "Trace",
     "TraceWarning",
     "analyze",
+    "annotation_times",
     "breakdown",
     "collective_times",
+    "critical_path",
     "diff",
     "export_flows",
+    "forward_backward",
     "gpu_hours",
+    "host_device_io",
+    "idle_time",
     "iteration_times",
+    "kernel_breakdown",
+    "kernel_sequences",
+    "launch_stats",
     "load",
+    "memory_bandwidth",
     "open_fabric",
+    "overlap",
     "plot",
+    "queue_length",
     "replay",
     "simulate",
+    "stragglers",
     "sweep",
     "write_timeline",
 ]
@@ -45,17 +69,29 @@ __all__ = [
 _HOMES = {
     "Trace": "trace.model",
     "analyze": "report.summary",
+    "annotation_times": "analysis.annotation_times",
     "breakdown": "analysis.breakdown",
     "collective_times": "flows.sweep",
+    "critical_path": "analysis.critical_path",
     "diff": "analysis.diff",
     "export_flows": "predict.export.export",
+    "forward_backward": "analysis.forward_backward",
     "gpu_hours": "analysis.breakdown",
+    "host_device_io": "analysis.host_device_io",
+    "idle_time": "analysis.idle_time",
     "iteration_times": "analysis.steps",
+    "kernel_breakdown": "analysis.kernel_breakdown",
+    "kernel_sequences": "analysis.kernel_sequences",
+    "launch_stats": "analysis.launch_stats",
     "load": "trace.load",
-    "plot": "report.catalogue",
+    "memory_bandwidth": "analysis.memory_bandwidth",
     "open_fabric": "fabric.resolve",
+    "overlap": "analysis.overlap",
+    "plot": "report.catalogue",
+    "queue_length": "analysis.queue_length",
     "replay": "predict.replay",
     "simulate": "flows.simulation",
+    "stragglers": "analysis.stragglers",
     "sweep": "report.prediction",
     "write_timeline": "report.timeline",
 }

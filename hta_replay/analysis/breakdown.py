@@ -1,25 +1,40 @@
 """Where each rank's time went: compute, exposed communication, memory and idle."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
+from hta_replay.analysis.sweeps import covered_between
+from hta_replay.analysis.tables import Columns, by_rank, ratio
+from hta_replay.analysis.work import device_windows, need_steps
 from hta_replay.arrays import Ints
-from hta_replay.trace.intervals import covered
 from hta_replay.trace.kinds import Kind
-from hta_replay.trace.links import device_work
+from hta_replay.trace.links import device_work, step_of
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 
 _US_PER_HOUR = 3600e6
 
 
-def breakdown(trace: Trace) -> pd.DataFrame:
-    """A row for each rank, over the whole trace, in microseconds.
+class Basis(NamedTuple):
+    """The rows that a rank's time is judged by: its device's, or else its host's."""
+
+    on_device: bool
+    work: Ints
+    compute: Ints
+    comm: Ints
+
+
+def breakdown(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
+    """A row for each rank, or for each of its steps, in microseconds.
 
     `compute_us + exposed_comm_us + memory_us + idle_us = span_us`. `overlap_pct` is the share of
     `comm_us` that compute hides. A rank without device events gets the same figures for its host
-    operators and Gloo calls, and `basis` says "host" instead of "device".
+    operators and Gloo calls, and `basis` says "host" instead of "device". A step's span runs from
+    when host and device are done with all before it, to when they are done with it.
     """
-    return pd.DataFrame([_breakdown_of(events) for events in events_by_process(trace)])
+    need_steps(trace, by_step)
+    return by_rank(trace, lambda events: _breakdown_of(events, by_step), basis=("host", "device"))
 
 
 def gpu_hours(trace: Trace) -> float:
@@ -34,27 +49,30 @@ def gpu_hours(trace: Trace) -> float:
     return sum(spans_ns) / 1000 / _US_PER_HOUR
 
 
-def _breakdown_of(events: ProcessEvents) -> dict[str, object]:
+def basis_of(events: ProcessEvents) -> Basis:
     work = device_work(events)
-    device_events = len(work)
-    if device_events:
-        compute_rows = events.of_kind(Kind.COMPUTE, Kind.FUSED)
-        comm_rows = events.of_kind(Kind.COMMUNICATION, Kind.FUSED)
-    else:
-        work = events.of_kind(Kind.OPERATOR, Kind.HOST_COMMUNICATION)
-        compute_rows = events.of_kind(Kind.OPERATOR)
-        comm_rows = events.of_kind(Kind.HOST_COMMUNICATION)
-    span = _span_ns(events, work)
+    if not len(work):
+        compute, comm = events.of_kind(Kind.OPERATOR), events.of_kind(Kind.HOST_COMMUNICATION)
+        return Basis(False, np.append(compute, comm), compute, comm)
+    kind = events.kind[work]
+    computes = (kind == Kind.COMPUTE) | (kind == Kind.FUSED)
+    communicates = (kind == Kind.COMMUNICATION) | (kind == Kind.FUSED)
+    return Basis(True, work, work[computes], work[communicates])
+
+
+def _breakdown_of(events: ProcessEvents, by_step: bool) -> Columns:
+    basis = basis_of(events)
+    windows = device_windows(events, basis.work, by_step)
+    span = windows.end - windows.start
     busy, compute, comm, either = (
-        covered(events.start[rows], events.end(rows))
-        for rows in (work, compute_rows, comm_rows, np.append(compute_rows, comm_rows))
+        covered_between(events.start[rows], events.end(rows), windows.start, windows.end)
+        for rows in (basis.work, basis.compute, basis.comm, np.append(basis.compute, basis.comm))
     )
     exposed = either - compute
-    return {
-        "run": events.process.run,
-        "rank": events.process.rank,
-        "basis": "device" if device_events else "host",
-        "device_events": device_events,
+    on_device = basis.work if basis.on_device else basis.work[:0]
+    return windows.keys | {
+        "basis": np.full(len(span), int(basis.on_device)),
+        "device_events": _counts(events, on_device, windows.keys.get("step")),
         "span_us": span / 1000,
         "busy_us": busy / 1000,
         "idle_us": (span - busy) / 1000,
@@ -62,8 +80,15 @@ def _breakdown_of(events: ProcessEvents) -> dict[str, object]:
         "comm_us": comm / 1000,
         "exposed_comm_us": exposed / 1000,
         "memory_us": (busy - either) / 1000,
-        "overlap_pct": 100 * (comm - exposed) / comm if comm else 0.0,
+        "overlap_pct": np.nan_to_num(ratio(100 * (comm - exposed), comm)),
     }
+
+
+def _counts(events: ProcessEvents, rows: Ints, steps: Ints | None) -> Ints:
+    if steps is None:
+        return np.array([len(rows)])
+    step = np.sort(step_of(events, rows))
+    return np.searchsorted(step, steps, side="right") - np.searchsorted(step, steps)
 
 
 def _span_ns(events: ProcessEvents, rows: Ints) -> int:

@@ -1,0 +1,74 @@
+"""Host and device time under each of the user's annotations."""
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.analysis.host_threads import backward_operators, loop_thread
+from hta_replay.analysis.nesting import outermost
+from hta_replay.analysis.tables import Columns, Groups, by_rank, largest_first, names_of
+from hta_replay.analysis.work import RECORD_HOST, has, launched, need_steps, step_key
+from hta_replay.arrays import Ints
+from hta_replay.errors import InputError
+from hta_replay.trace.kinds import Kind
+from hta_replay.trace.links import STEP_NAME, device_work
+from hta_replay.trace.model import ProcessEvents, Trace
+
+
+def annotation_times(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
+    """A row for each rank and annotation `name`, most device time first.
+
+    `device_us` sums the work launched inside, whenever it ran, and `comm_us` is its communication.
+    Nested annotations count in the outer ones too, but never twice in one name. An annotation
+    around `backward()` gets what the autograd threads launch meanwhile.
+    """
+    if not has(trace, Kind.ANNOTATION):
+        raise InputError(
+            "The trace has no annotations. Wrap code in torch.profiler.record_function(name). "
+            + RECORD_HOST
+        )
+    need_steps(trace, by_step)
+    names = names_of(trace)
+    labels = names.append(pd.Index(["ProfilerStep"]))
+    return by_rank(trace, lambda events: _annotations_of(events, by_step), name=labels)
+
+
+def _annotations_of(events: ProcessEvents, by_step: bool) -> Columns:
+    rows = events.of_kind(Kind.ANNOTATION)
+    name = events.name[rows].astype(np.int64)
+    name[events.name_is(rows, STEP_NAME.match)] = len(events.names)
+    alike = Groups(thread=events.thread(rows), name=name).of_item
+    outer = outermost(alike, events.start[rows], events.end(rows))
+    rows, name = rows[outer], name[outer]
+    count, device, comm = _launched_inside(events, rows)
+    groups = Groups(**step_key(events, rows, by_step), name=name)
+    columns = groups.keys | {
+        "count": groups.count,
+        "host_us": groups.sum(events.duration[rows]) / 1000,
+        "device_events": groups.sum(count),
+        "device_us": groups.sum(device) / 1000,
+        "comm_us": groups.sum(comm) / 1000,
+    }
+    return largest_first(largest_first(columns, "host_us"), "device_us")
+
+
+def _launched_inside(events: ProcessEvents, rows: Ints) -> Ints:
+    """By annotation: the number of its device events, their time, and their communication's."""
+    work = launched(events, device_work(events))
+    duration, kind = work.end - work.start, events.kind[work.row]
+    communicates = (kind == Kind.COMMUNICATION) | (kind == Kind.FUSED)
+    amounts = np.stack((np.ones_like(duration), duration, duration * communicates))
+    thread, launcher = events.thread(rows), events.thread(work.launch)
+    launchers = np.unique(launcher)
+    autograd, loop = launchers[:0], -1
+    if len(launchers) > 1:
+        autograd = np.unique(events.thread(backward_operators(events)))
+        loop = loop_thread(events, autograd) if len(autograd) else -1
+    totals = np.zeros((3, len(rows)), dtype=np.int64)
+    for number in launchers.tolist():
+        own = launcher == number
+        covers = (thread == number) | ((thread == loop) & (number in autograd))
+        asked = events.start[work.launch[own]]
+        before = np.pad(np.cumsum(amounts[:, own], axis=1), ((0, 0), (1, 0)))
+        first, stop = np.searchsorted(asked, (events.start[rows[covers]], events.end(rows[covers])))
+        totals[:, covers] += before[:, stop] - before[:, first]
+    return totals

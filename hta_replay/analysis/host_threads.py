@@ -1,0 +1,30 @@
+"""Which thread runs the training loop, and which the backward pass on its behalf."""
+
+import numpy as np
+
+from hta_replay.arrays import Ints
+from hta_replay.trace.kinds import Kind
+from hta_replay.trace.links import step_marks
+from hta_replay.trace.model import ProcessEvents
+
+_ENGINE = "autograd::engine::evaluate_function"
+
+
+def backward_operators(events: ProcessEvents) -> Ints:
+    """The operators that the autograd engine runs. Old traces have only their functions' names."""
+    rows = events.named(lambda name: name.startswith(_ENGINE), Kind.OPERATOR)
+    return rows if len(rows) else events.named(_is_gradient_function, Kind.OPERATOR)
+
+
+def _is_gradient_function(name: str) -> bool:
+    return name.rstrip("0123456789").endswith(("Backward", "::AccumulateGrad"))
+
+
+def loop_thread(events: ProcessEvents, autograd: Ints) -> int:
+    """The thread that marks the steps, else the busiest one outside `autograd` if there is one."""
+    working = events.thread(events.of_kind(Kind.OPERATOR, Kind.API_CALL))
+    stepping = events.thread(step_marks(events))
+    evidence = stepping[np.isin(stepping, working)], working[~np.isin(working, autograd)], working
+    found = next((threads for threads in evidence if len(threads)), np.array([-1]))
+    threads, counts = np.unique(found, return_counts=True)
+    return int(threads[counts.argmax()])

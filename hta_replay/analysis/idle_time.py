@@ -1,0 +1,105 @@
+"""Why each stream stood idle between its first and its last work."""
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.analysis.sweeps import covered_between, latest_end_before
+from hta_replay.analysis.tables import Columns, Groups, by_rank, names_of, share_pct, take
+from hta_replay.analysis.work import (
+    Work,
+    need_device_work,
+    origin_ns,
+    step_key,
+    streams_of,
+    work_of,
+)
+from hta_replay.arrays import Flags, Ints
+from hta_replay.trace.kinds import Kind
+from hta_replay.trace.links import device_work, pick
+from hta_replay.trace.model import ProcessEvents, Trace
+
+CAUSES = ("unused", "host", "host_sync", "launch", "kernel_gap", "other_stream", "unknown")
+_MOST_OVERHEAD_NS = 30_000
+# Work that is free to start may still have to wait for room on the device.
+_USUAL_WAKE_UP_NS = 50_000
+_LATENESS_PER_WAKE_UP = 20
+
+
+def idle_time(trace: Trace, *, by_step: bool = False, detail: bool = False) -> pd.DataFrame:
+    """A row for each stream and `cause`, with the `gaps` that it has a part in.
+
+    One gap is split between causes, at the launch of the work that ends it; it belongs to that
+    work's step. `share_pct` is of the stream's idle time. With `detail`, a row for each part.
+    """
+    need_device_work(trace, by_step)
+
+    def columns_of(events: ProcessEvents) -> Columns:
+        parts = _parts(events, by_step, origin_ns(trace, events))
+        idle = parts.pop("idle_ns")
+        return parts | {"idle_us": idle / 1000} if detail else _totals(parts, idle)
+
+    labels = {"device": names_of(trace, "pid"), "name": names_of(trace)}
+    return by_rank(trace, columns_of, cause=CAUSES, **labels)
+
+
+def _totals(parts: Columns, idle: Ints) -> Columns:
+    where = [name for name in ("step", "device", "stream") if name in parts]
+    groups = Groups(**{name: parts[name] for name in (*where, "cause")})
+    total = groups.sum(idle)
+    return groups.keys | {
+        "gaps": groups.count,
+        "idle_us": total / 1000,
+        "share_pct": share_pct(total, *(groups.keys[name] for name in where)),
+        "max_us": groups.max(idle) / 1000,
+    }
+
+
+def _parts(events: ProcessEvents, by_step: bool, origin: int) -> Columns:
+    rows = device_work(events)
+    stream = streams_of(events, rows).of_item
+    order = np.argsort(stream, kind="stable")
+    work, stream = work_of(events, rows[order]), stream[order]
+    free = latest_end_before(stream, work.end)
+    free = np.where(np.diff(stream, prepend=-1) == 0, np.minimum(free, work.start), work.start)
+    by_cause = _by_cause(events, work, free)
+    item, cause = np.nonzero(by_cause.T)
+    ending = {
+        **step_key(events, work.row, by_step),
+        "device": events.pid[work.row],
+        "stream": events.stream[work.row],
+        "event": events.rows.start + work.row,
+        "name": events.name[work.row],
+        "start_us": (free - origin) / 1000,
+    }
+    return take(ending, item) | {"cause": cause, "idle_ns": by_cause[cause, item]}
+
+
+def _by_cause(events: ProcessEvents, work: Work, free: Ints) -> Ints:
+    """The gap from `free` to each item's start, with a row for each of `CAUSES`."""
+    known = work.launch >= 0
+    # A blocking copy or a graph launch hands its work over long before it returns.
+    in_call = known & (events.end(work.launch) > work.start)
+    asked = np.where(in_call, events.start[work.launch], events.end(work.launch))
+    ready = np.where(known, np.clip(asked, free, work.start), free)
+
+    # Until its last launch before this one, the host was feeding other streams.
+    calls = np.unique(work.launch[known])
+    previous = pick(calls, np.searchsorted(calls, work.launch) - 1)
+    turned = np.where(previous >= 0, np.clip(events.end(previous), free, ready), free)
+    syncs = events.named(lambda name: "Synchronize" in name, Kind.API_CALL)
+    blocked = covered_between(events.start[syncs], events.end(syncs), turned, ready)
+
+    rest = work.start - ready
+    short = rest <= _MOST_OVERHEAD_NS
+    released = ~short & _follows_other_work(work, ready)
+    launching = ~released & np.where(short, ready > free, in_call)
+    causes = launching, short & ~launching, released, ~(short | released | launching)
+    return np.stack([turned - free, ready - turned - blocked, blocked, *(rest * c for c in causes)])
+
+
+def _follows_other_work(work: Work, ready: Ints) -> Flags:
+    """Whether work ended just before each start. After `ready`, only another stream's can."""
+    ends = np.sort(work.end)
+    latest = pick(ends, np.searchsorted(ends, work.start, side="right") - 1)
+    wake_up = np.maximum(_USUAL_WAKE_UP_NS, (work.start - ready) // _LATENESS_PER_WAKE_UP)
+    return latest > np.maximum(ready, work.start - wake_up)

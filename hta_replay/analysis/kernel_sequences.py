@@ -1,0 +1,92 @@
+"""The series of kernels that operators launch again and again: candidates for fusion."""
+
+import numpy as np
+import pandas as pd
+
+from hta_replay.analysis.nesting import innermost, outermost
+from hta_replay.analysis.tables import (
+    Columns,
+    Groups,
+    Values,
+    by_rank,
+    largest_first,
+    names_of,
+    take,
+)
+from hta_replay.analysis.work import RECORD_HOST, has, launched, need_launches, step_key
+from hta_replay.arrays import Ints
+from hta_replay.errors import InputError
+from hta_replay.trace.kinds import Kind, name_pattern
+from hta_replay.trace.links import device_work
+from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
+
+SEPARATOR = " | "
+
+
+def kernel_sequences(
+    trace: Trace, *, operator: str | None = None, min_length: int = 3, by_step: bool = False
+) -> pd.DataFrame:
+    """A row for each rank, outermost operator and series of `kernels`, most frequent first.
+
+    `operator` is a regular expression that picks operators or annotations at any depth instead.
+    `device_us` and `host_us` are summed over the `count` calls.
+    """
+    need_launches(trace, by_step)
+    if operator is None and not has(trace, Kind.OPERATOR):
+        raise InputError(f"The trace has no operators. {RECORD_HOST}")
+    found = [_candidates(events, operator) for events in events_by_process(trace)]
+    if not any(map(len, found)):
+        raise InputError(f"No operator or annotation has {operator!r} in its name.")
+    frame = by_rank(
+        trace,
+        lambda events: _sequences_of(events, found[events.index], min_length, by_step),
+        operator=names_of(trace),
+    )
+    return frame.astype({"kernels": "str"})
+
+
+def number_series(owner: Ints, name: Ints) -> tuple[Groups, Ints]:
+    """The items of each owner, and a number that owners with the same names in order share.
+
+    `owner` is sorted. The number is a 64-bit hash.
+    """
+    by_owner = Groups(owner=owner)
+    place = np.arange(len(owner)) - by_owner.first[by_owner.of_item]
+    hashes = pd.util.hash_array((place << 32) + name + 1)
+    return by_owner, by_owner.sum(hashes).view(np.int64)
+
+
+def _candidates(events: ProcessEvents, operator: str | None) -> Ints:
+    if operator is None:
+        return events.of_kind(Kind.OPERATOR)
+    return events.named(name_pattern(operator).search, Kind.OPERATOR, Kind.ANNOTATION)
+
+
+def _sequences_of(events: ProcessEvents, rows: Ints, min_length: int, by_step: bool) -> Columns:
+    rows = rows[outermost(events.thread(rows), events.start[rows], events.end(rows))]
+    work = launched(events, device_work(events))
+    spans = events.thread(rows), events.start[rows], events.end(rows)
+    owner = innermost(*spans, events.thread(work.launch), events.start[work.launch])
+    order = np.argsort(owner, kind="stable")[np.count_nonzero(owner < 0) :]
+    kernel = work.row[order]
+    calls, series = number_series(owner[order], events.name[kernel])
+    row = rows[calls.keys["owner"]]
+    groups = Groups(**step_key(events, row, by_step), operator=events.name[row], series=series)
+    columns = groups.keys | {
+        "length": calls.count[groups.first],
+        "count": groups.count,
+        "device_us": groups.sum(calls.sum(events.duration[kernel])) / 1000,
+        "host_us": groups.sum(events.duration[row]) / 1000,
+        "first": calls.first[groups.first],
+    }
+    columns = take(columns, columns["length"] >= min_length)
+    del columns["series"]
+    columns["kernels"] = _spelled(events, kernel, columns.pop("first"), columns["length"])
+    return largest_first(largest_first(columns, "device_us"), "count")
+
+
+def _spelled(events: ProcessEvents, kernel: Ints, first: Ints, length: Ints) -> Values:
+    codes, of_kernel = np.unique(events.name[kernel], return_inverse=True)
+    names = events.names[codes].to_numpy(dtype=object)[of_kernel]
+    texts = [SEPARATOR.join(names[a : a + n]) for a, n in zip(first, length, strict=True)]
+    return np.array(texts, dtype=object)
