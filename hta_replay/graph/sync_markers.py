@@ -24,6 +24,8 @@ class Markers(NamedTuple):
 
 def read_markers(events: ProcessEvents, lanes: Lanes, name: str) -> Markers:
     rows = events.named(lambda found: found == name, Kind.DEVICE_SYNC)
+    if not len(rows):
+        return Markers(rows, rows, rows, rows, rows)
     call = call_with(events, events.correlation[rows])
     rows, call = rows[call >= 0], call[call >= 0]
     args = events.sparse_args[["wait_on_stream", "wait_on_record"]].reindex(rows, fill_value=-1)

@@ -51,6 +51,8 @@ def for_awaited_results(
     A start that a result was seen to hold up settles its call. Of the rest, the results that are
     awaited soonest choose first, so that a blocking collective keeps the call that follows it.
     """
+    if not len(calls) or not len(results):
+        return joined([]), results[:0]
     records_at = events.start[_of_the_job(events, _calls_named(events, "EventRecord"))]
     waits = _for_results(events, lanes, program, _of_the_job(events, calls), records_at)
     if not len(waits.at_ns):
