@@ -134,7 +134,7 @@ def _add_legend(axes: Axes) -> None:
     options: Any = {"frameon": False, "fontsize": 9 if len(labels) < 12 else 7, "title": title}
     if len(entries) > 2:
         options |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    axes.legend(handles, [textwrap.fill(label, 44, max_lines=3) for label in labels], **options)
+    axes.legend(handles, [_wrapped(label, 40) for label in labels], **options)
 
 
 def _draw_beside(axes: Axes, summary: Summary, measure: str) -> None:
@@ -168,7 +168,8 @@ def _change(point: Summary) -> str:
 
 def _wrapped(name: str, width: int) -> str:
     """A fabric's name breaks best between its options or its folders."""
-    pieces = textwrap.fill(re.sub(r"([:,/])", r"\1 ", name), width, break_on_hyphens=False)
+    spaced = re.sub(r"([:,/])", r"\1 ", name)
+    pieces = textwrap.fill(spaced, width, break_on_hyphens=False, max_lines=4)
     return re.sub(r"([:,/]) ", r"\1", pieces)
 
 

@@ -3,12 +3,14 @@
 import re
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.arrays import Ints
 from hta_replay.trace.kinds import LAST_DEVICE_WORK, LAST_ON_DEVICE, Kind
 from hta_replay.trace.model import ProcessEvents
 
 STEP_NAME = re.compile(r"^\s*ProfilerStep *# *(\d{1,18})\s*$")
+_FOUND_STEP = re.compile(r"^Step#(\d{1,18}) \((optimizer|inference|one pass|pattern)\)$")
 
 
 def device_work(events: ProcessEvents) -> Ints:
@@ -17,14 +19,30 @@ def device_work(events: ProcessEvents) -> Ints:
 
 
 def step_marks(events: ProcessEvents) -> Ints:
-    """The rows of the host's step annotations; their mirrors on the device are not steps."""
-    return events.named(STEP_NAME.match, Kind.ANNOTATION)
+    """The rows whose start and duration are the host's steps, in order.
+
+    They are `ProfilerStep` annotations, or else the rows that `load` added for the steps it found.
+    """
+    found = found_steps(events)
+    return found if len(found) else events.named(STEP_NAME.match, Kind.ANNOTATION)
+
+
+def found_steps(events: ProcessEvents) -> Ints:
+    """The rows that stand for steps and for no event of the file. Their kind is `OTHER`."""
+    return events.named(_FOUND_STEP.match, Kind.OTHER)
+
+
+def step_source(events: ProcessEvents) -> str | None:
+    """One of "ProfilerStep", "optimizer", "inference", "one pass" and "pattern"."""
+    for name in events.names[events.name[step_marks(events)[:1]]]:
+        return found[2] if (found := _FOUND_STEP.match(name)) else "ProfilerStep"
+    return None
 
 
 def step_numbers(events: ProcessEvents) -> Ints:
     """The number of each of `step_marks`."""
     names = events.names[events.name[step_marks(events)]].tolist()
-    return np.array([int(name.rpartition("#")[2]) for name in names], dtype=np.int64)
+    return np.array([int(name.partition("#")[2].split()[0]) for name in names], dtype=np.int64)
 
 
 def step_of(events: ProcessEvents, rows: Ints) -> Ints:
@@ -90,3 +108,38 @@ def enclosing(events: ProcessEvents, candidates: Ints, rows: Ints) -> Ints:
     )
     found = pick(candidates, latest)
     return np.where((rows >= 0) & (events.end(found) >= events.start[rows]), found, -1)
+
+
+def outermost(events: ProcessEvents, rows: Ints) -> Ints:
+    """Those of `rows` that begin in no other of them on their thread, in order of start."""
+    rows = _outer_first(events, rows)
+    thread = events.thread(rows)
+    reach = pd.Series(events.end(rows)).groupby(thread).cummax().to_numpy()
+    is_outer = np.ones(len(rows), dtype=bool)
+    is_outer[1:] = (thread[1:] != thread[:-1]) | (events.start[rows[1:]] >= reach[:-1])
+    return np.sort(rows[is_outer])
+
+
+def innermost(events: ProcessEvents, candidates: Ints, rows: Ints) -> Ints:
+    """As `enclosing`, for candidates that nest: the last to begin of those that hold the row."""
+    candidates = _outer_first(events, candidates)
+    thread, end = events.thread(candidates), events.end(candidates)
+    outer = np.arange(len(candidates)) - 1
+    outer[np.diff(thread, prepend=-1) != 0] = -1
+    _climb(outer, outer, end, end + 1)
+    found = last_in_group(thread, events.start[candidates], events.thread(rows), events.start[rows])
+    # A call's own end is no test: whole microseconds can put it past its operator's.
+    _climb(found, outer, end, events.start[rows] + (events.duration[rows] > 0))
+    return np.where(rows >= 0, pick(candidates, found), -1)
+
+
+def _outer_first(events: ProcessEvents, rows: Ints) -> Ints:
+    return rows[np.lexsort((-events.duration[rows], events.start[rows], events.thread(rows)))]
+
+
+def _climb(places: Ints, outer: Ints, end: Ints, least_end: Ints) -> None:
+    """Move each of `places` outward until it lasts to its `least_end`, or is -1."""
+    moving = np.flatnonzero(places >= 0)
+    while len(moving := moving[end[places[moving]] < least_end[moving]]):
+        places[moving] = outer[places[moving]]
+        moving = moving[places[moving] >= 0]

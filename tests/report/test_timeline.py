@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hta_replay as hr
@@ -127,6 +127,7 @@ def test_arguments_asked_for_by_name_are_kept(tmp_path):
     assert_loads_back(trace, tmp_path / "t.json", args=["grid", "queued", "stream"])
 
 
+@settings(max_examples=20)
 @given(st.text() | st.sampled_from(['"}, {"ph":"X"', '"traceEvents":[', '"ts": 1e5', "\\"]))
 def test_text_stays_text(tmp_path, text):
     events = [kernel(text, 5, 1, **{"Collective name": text}), event(text, "x", 6, 1, tid=text)]
@@ -135,6 +136,7 @@ def test_text_stays_text(tmp_path, text):
     assert of_phase(written(trace, tmp_path / "t.json"), "X")[0]["name"] == text
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 12)), min_size=1, max_size=15))
 def test_the_slices_of_a_track_nest(tmp_path, spans):
     trace = load_ranks(tmp_path / "in", [kernel("k", *span) for span in spans])

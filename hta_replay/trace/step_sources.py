@@ -1,0 +1,153 @@
+"""Where the steps of a rank without `ProfilerStep` lie. A doubtful guess is no guess."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from hta_replay.arrays import Ints
+from hta_replay.trace.kinds import Kind
+from hta_replay.trace.links import call_with, device_work, enclosing, outermost
+from hta_replay.trace.model import ProcessEvents
+
+_ON_HOST = (Kind.ANNOTATION, Kind.OPERATOR, Kind.PYTHON)
+_OPTIMIZER = re.compile(r"\s*Optimizer\.step#")
+_BACKWARD = re.compile(r"^autograd::engine|Backward\d*$|^torch::autograd::")
+# The first that a trace has decides. The earlier ones hold more of an iteration.
+_PASSES = (
+    (re.compile(r"^\s*scheduler\.run_batch\s*$"), Kind.ANNOTATION),  # SGLang
+    (re.compile(r"^\s*execute_((\d+_)?context_\d|new_\d+_cached_)"), Kind.ANNOTATION),  # vLLM
+    (re.compile(r"sglang/srt/managers/scheduler\.py\(\d+\): run_batch$"), Kind.PYTHON),
+    (re.compile(r"^\s*step\[(?!(?i:draft))\w+( bs=\d.*)?\]"), Kind.ANNOTATION),  # SGLang
+    (re.compile(r"vllm/v1/worker/gpu_worker\.py\(\d+\): execute_model$"), Kind.PYTHON),
+)
+_EMPTY_PASS = re.compile(r"context_0\(.*_generation_0\(|new_0_cached_0|step\[(?i:idle)")
+_PAUSE_IN_PASSES = 10
+_UNLIKE = 0.2  # the share by which two iterations' numbers of operators may differ
+
+
+class Found(NamedTuple):
+    """Steps on the threads of the `anchor` rows. `notice` says how they were found, or why not."""
+
+    source: str
+    anchor: Ints
+    start_ns: Ints
+    end_ns: Ints
+    notice: str
+
+
+class LonePass(NamedTuple):
+    """The only pass of a recording lasts as long as the longer of these two."""
+
+    on_host: Ints  # one row
+    work: Ints
+
+
+def from_pattern(events: ProcessEvents, pattern: re.Pattern[str]) -> Found:
+    rows = _on_busiest_thread(events, events.named(pattern.search, *_ON_HOST))
+    start, end = events.start[rows], events.end(rows)
+    notice = f"Steps are the host events that match {pattern.pattern!r}"
+    if len(rows) and 2 * events.duration[rows].sum() < end[-1] - start[0]:
+        notice += ". Most of the time between the first and the last is in none of them"
+    return Found("pattern", rows, start, end, notice if len(rows) else "")
+
+
+def from_optimizer(events: ProcessEvents) -> Found | None:
+    """From the end of one iteration's last optimizer step to the end of the next one's."""
+    rows = events.named(_OPTIMIZER.match, Kind.ANNOTATION)
+    if len(rows) < 2:
+        return None
+    backward = outermost(events, events.named(_BACKWARD.search, Kind.OPERATOR))
+    # An optimizer in a hook steps once for each parameter.
+    rows = _on_busiest_thread(events, rows[enclosing(events, backward, rows) < 0])
+    passes = np.searchsorted(events.start[backward], events.end(rows))
+    last = np.diff(passes, append=-1) != 0
+    ends = rows[last]
+    if len(ends) < 2:
+        return None
+    if not _alike(events, ends, rows, np.cumsum(last) - last):
+        notice = (
+            "There is no ProfilerStep, and the stretches between optimizer steps are too unlike "
+            "to be iterations. Name the steps with --step-pattern"
+        )
+        return Found("optimizer", ends[:0], ends[:0], ends[:0], notice)
+    notice = "There is no ProfilerStep, so a step runs from one optimizer step's end to the next's"
+    return Found("optimizer", ends[1:], events.end(ends[:-1]), events.end(ends[1:]), notice)
+
+
+def _alike(events: ProcessEvents, ends: Ints, rows: Ints, iteration: Ints) -> bool:
+    """Not so where two models take turns, as in a GAN."""
+    named_in = np.unique(np.column_stack((events.name[rows], iteration)), axis=0)[:, 0]
+    if np.bincount(named_in).max() < len(ends):
+        return False
+    operators_at = events.start[events.of_kind(Kind.OPERATOR)]
+    counts = np.diff(np.searchsorted(operators_at, events.end(ends)))
+    differs = np.abs(np.diff(counts)) > _UNLIKE * np.maximum(counts[1:], counts[:-1])
+    return bool(2 * differs.sum() <= len(differs))
+
+
+def from_inference(events: ProcessEvents) -> Found | None:
+    """From one pass's start to the next's: a pass's annotation ends before its device work."""
+    rows = _passes(events)
+    busy = ~events.name_is(rows, _EMPTY_PASS.search)
+    if not busy.any():
+        return None
+    start, like = events.start[rows], events.names[events.name[rows[busy][0]]][:60]
+    if len(rows) == 1:
+        end = start + lone_length_ns(lone_pass(events), events.start, events.duration)
+        notice = (
+            f"There is no ProfilerStep, so the one step is the pass {like!r}, "
+            "for as long as it kept the host or else the device"
+        )
+        return Found("one pass", rows, start, end, notice)
+    done = _done_ns(events, rows)
+    paused = (start[1:] - done[:-1]) > _PAUSE_IN_PASSES * (done - start)[:-1]
+    kept = np.flatnonzero(busy[:-1] & ~paused)
+    notice = (
+        f"There is no ProfilerStep, so a step runs from the start of a pass like {like!r} to the "
+        "next one's. The last pass, empty ones and those before a pause are no steps"
+    )
+    return Found("inference", rows[kept], start[kept], start[kept + 1], notice)
+
+
+def lone_pass(events: ProcessEvents) -> LonePass:
+    on_host = _passes(events)[:1]
+    work, launched_at = _launched(events)
+    inside = (launched_at >= events.start[on_host]) & (launched_at <= events.end(on_host))
+    return LonePass(on_host, work[inside])
+
+
+def lone_length_ns(lone: LonePass, start: Ints, duration: Ints) -> int:
+    """With these times of the process's events."""
+    edges = np.append(start[lone.work], start[lone.work] + duration[lone.work])
+    return int(max(duration[lone.on_host].sum(), np.ptp(edges) if len(edges) else 0))
+
+
+def _passes(events: ProcessEvents) -> Ints:
+    found = (events.named(pattern.search, kind) for pattern, kind in _PASSES)
+    return _on_busiest_thread(events, next(filter(len, found), np.zeros(0, dtype=np.int64)))
+
+
+def _done_ns(events: ProcessEvents, passes: Ints) -> Ints:
+    """When the host has left each pass, and the device has done what it launched."""
+    work, launched_at = _launched(events)
+    place = np.searchsorted(events.start[passes], launched_at, side="right") - 1
+    inside = (place >= 0) & (launched_at <= events.end(passes)[place])
+    done = events.end(passes)
+    np.maximum.at(done, place[inside], events.end(work[inside]))
+    return done
+
+
+def _launched(events: ProcessEvents) -> tuple[Ints, Ints]:
+    work = device_work(events)
+    launch = call_with(events, events.correlation[work])
+    return work[launch >= 0], events.start[launch[launch >= 0]]
+
+
+def _on_busiest_thread(events: ProcessEvents, rows: Ints) -> Ints:
+    """The outermost of `rows` on the thread that spends most time in them, so that none overlap."""
+    if not len(rows):
+        return rows
+    rows = outermost(events, rows)
+    thread = np.unique(events.thread(rows), return_inverse=True)[1]
+    return np.asarray(rows[thread == np.bincount(thread, events.duration[rows]).argmax()])
