@@ -1,15 +1,26 @@
 """Gather decoded events into compact columns. The only loops over events are here."""
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from hta_replay.arrays import Ints
-from hta_replay.trace.schema import ABSENT, NO_ARGS, Args, Event, EventDecoder, Scalar
+from hta_replay.trace import memory
+from hta_replay.trace.schema import (
+    ABSENT,
+    COUNTER_CATEGORY,
+    NO_ARGS,
+    Args,
+    Event,
+    EventDecoder,
+    Scalar,
+    counters_in,
+)
 from hta_replay.trace.values import to_integer, to_nanoseconds
 
 # Arguments that few events have. They go into a table of their own, not into every row.
@@ -51,6 +62,7 @@ class Columns:
 
     arrays: dict[str, Ints]
     vocabularies: dict[str, list[Any]]
+    memory_samples: memory.Samples
 
 
 @dataclass
@@ -65,6 +77,7 @@ class Damage:
     broken_metadata: bool = False
     unusable_time_base: bool = False
     begin_end_events: int = 0
+    untimed_memory_events: int = 0
 
     def count_unreadable(self, events: int, offset: int) -> None:
         self.unreadable += events
@@ -91,11 +104,19 @@ class ColumnBuilder:
         self._arrays |= {c: array("q") for c in ("start_ns", "dur_ns", "correlation", "bytes")}
         self._starts: list[Any] = []
         self._durations: list[Any] = []
+        self._memory = memory.MemoryLog()
+        self._memory_fields: dict[str, str] = {}
+        self._has_counters = False
 
-    def add(self, batch: list[Event]) -> None:
+    def add(self, batch: list[Event], sources: Sequence[bytes]) -> None:
+        """`sources` are the JSON arrays that gave the batch. Rare arguments are read from them."""
         events = [event for event in batch if event.ph == "X"]
         if len(events) < len(batch):
-            self.damage.begin_end_events += [event.ph for event in batch].count("B")
+            phases = {event.ph for event in batch}
+            if "B" in phases:
+                self.damage.begin_end_events += [event.ph for event in batch].count("B")
+            if "i" in phases or "I" in phases:
+                self._add_memory(batch, sources)
         args = [event.args or NO_ARGS for event in events]
         self._starts += [event.ts for event in events]
         self._durations += [event.dur for event in events]
@@ -103,12 +124,33 @@ class ColumnBuilder:
             self._convert_times()
         self._add_integers("correlation", [a.correlation for a in args])
         self._add_integers("bytes", [a.size_bytes for a in args])
+        labels = self._vocabularies["label"]
+        known_labels = len(labels)
         self._add_codes(events, args)
+        new_labels = islice(reversed(labels), len(labels) - known_labels)
+        self._has_counters |= any(label[1] == COUNTER_CATEGORY for label in new_labels)
+        if self._has_counters:
+            self._add_counters(args, sources)
         for name, field in self.decoder.extra_fields.items():
             texts = self._vocabularies[f"arg:{name}"]
             self._arrays[f"arg:{name}"].fromlist(
                 [texts[msgspec.json.encode(getattr(a, field, None))] for a in args]
             )
+
+    def _add_memory(self, batch: list[Event], sources: Sequence[bytes]) -> None:
+        samples = [event for event in batch if event.name == memory.EVENT_NAME and event.ph != "X"]
+        if samples and not self._memory_fields:
+            self._memory_fields = self.decoder.also_decode(memory.ARGUMENTS)
+            self._add_memory([e for text in sources for e in self.decoder.decode(text)], sources)
+        elif samples:
+            self._memory.add(samples, self._memory_fields)
+
+    def _add_counters(self, args: list[Args], sources: Sequence[bytes]) -> None:
+        counters = [text for source in sources for text in counters_in(source)]
+        if len(counters) == len(args):
+            for row, (own, text) in enumerate(zip(args, counters, strict=True), start=-len(args)):
+                if text:
+                    self._arrays["sparse"][row] = self._sparse_code(own, text)
 
     def _add_codes(self, events: list[Event], args: list[Args]) -> None:
         # Name and track take one code here, as each look-up costs a tenth of the whole load.
@@ -135,11 +177,11 @@ class ColumnBuilder:
             ]
         )
 
-    def _sparse_code(self, args: Args) -> int:
+    def _sparse_code(self, args: Args, counters: str = "") -> int:
         numbers = [to_integer(getattr(args, field)) for field in SPARSE_NUMBERS]
         values = [getattr(args, field) for field in SPARSE_TEXTS]
         texts = ["" if value is None else str(value) for value in values]
-        return self._vocabularies["sparse"][*numbers, *texts]
+        return self._vocabularies["sparse"][*numbers, *texts, counters]
 
     def _add_integers(self, column: str, values: list[Any]) -> None:
         try:
@@ -164,4 +206,4 @@ class ColumnBuilder:
         arrays["name"] = np.array([names[label[0]] for label in labels], dtype=np.int32)[codes]
         arrays["track"] = np.array([tracks[label[1:]] for label in labels], dtype=np.int32)[codes]
         vocabularies |= {"name": list(names), "track": list(map(Track._make, tracks))}
-        return Columns(arrays, vocabularies)
+        return Columns(arrays, vocabularies, self._memory.finish())

@@ -10,6 +10,7 @@ import numpy as np
 from hta_replay.arrays import Flags, Ints
 from hta_replay.trace.columns import Columns, Track
 from hta_replay.trace.kinds import LAST_DEVICE_WORK, kind_of_category, modern_category
+from hta_replay.trace.memory import near_events
 from hta_replay.trace.values import MISSING_NS, SATURATED_NS
 
 DROP_REASONS = ("negative_duration", "over_max_duration", "bad_timestamp", "unreadable")
@@ -58,11 +59,19 @@ def compress(columns: Columns, max_duration_ns: int) -> list[RankShare]:
     ]
 
 
+def drop_untimed_memory(columns: Columns) -> int:
+    """After `compress`. Returns how many memory events had times that can't be true."""
+    samples, arrays = columns.memory_samples, columns.arrays
+    columns.memory_samples = near_events(samples, arrays["start_ns"], arrays["dur_ns"])
+    return len(samples["time_ns"]) - len(columns.memory_samples["time_ns"])
+
+
 def add_time_base(columns: Columns, base_time_ns: int) -> bool:
     """Make the sound events' times absolute. False if that would put them out of range."""
     usable = 0 <= base_time_ns < SATURATED_NS - int(columns.arrays["start_ns"].max(initial=0))
     if usable:
         columns.arrays["start_ns"] += base_time_ns
+        columns.memory_samples["time_ns"] += base_time_ns
     return usable
 
 

@@ -64,6 +64,13 @@ def build_frames(
     return pd.DataFrame(events, copy=False), _sparse_frame(_take_coded(parts, "sparse"))
 
 
+def memory_frame(columns: Columns, rank: int | None) -> pd.DataFrame:
+    """The file's memory events: of a merged file, those that name `rank`."""
+    samples = pd.DataFrame(columns.memory_samples, copy=False)
+    named = samples.pop("rank")
+    return samples if rank is None else samples[named == rank].reset_index(drop=True)
+
+
 def _take(parts: Sequence[Part], column: str) -> Ints:
     return _join(parts, column, [part.columns.arrays[column][part.rows] for part in parts])
 
@@ -181,6 +188,8 @@ def _kinds(category: pd.Categorical, name: pd.Categorical, patterns: KernelPatte
 
 def _sparse_frame(coded: _Coded) -> pd.DataFrame:
     rows = np.flatnonzero(coded.codes >= 0)
-    dtypes = dict.fromkeys(SPARSE_NUMBERS, "int64") | dict.fromkeys(SPARSE_TEXTS, "category")
+    dtypes = dict.fromkeys(SPARSE_NUMBERS, "int64") | dict.fromkeys(
+        (*SPARSE_TEXTS, "counters"), "category"
+    )
     distinct = pd.DataFrame(coded.values, columns=list(dtypes)).astype(dtypes)
     return distinct.take(coded.codes[rows]).set_axis(rows)

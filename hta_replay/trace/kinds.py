@@ -87,7 +87,7 @@ KERNEL_PATTERNS = {
 KernelPatterns = list[tuple[re.Pattern[str], Kind]]
 
 # Old traces file these under operators.
-_ANNOTATION_PREFIXES = ("ProfilerStep#", "nccl:", "Optimizer.", "enumerate(DataLoader)")
+_ANNOTATION_PREFIXES = ("ProfilerStep", "nccl:", "Optimizer.", "enumerate(DataLoader)")
 
 
 def modern_category(category: str) -> str:
@@ -114,7 +114,7 @@ def kernel_patterns(
 def name_pattern(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"{pattern!r} is not a regular expression: {error}.") from error
 
 
@@ -125,6 +125,6 @@ def refine_kind(kind: Kind, name: str, patterns: KernelPatterns) -> Kind:
     if kind in (Kind.OPERATOR, Kind.ANNOTATION):
         if name.startswith("gloo:") and not name.startswith("gloo::"):
             return Kind.HOST_COMMUNICATION
-        if name.startswith(_ANNOTATION_PREFIXES):
+        if name.lstrip().startswith(_ANNOTATION_PREFIXES):
             return Kind.ANNOTATION
     return kind

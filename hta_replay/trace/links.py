@@ -112,34 +112,9 @@ def enclosing(events: ProcessEvents, candidates: Ints, rows: Ints) -> Ints:
 
 def outermost(events: ProcessEvents, rows: Ints) -> Ints:
     """Those of `rows` that begin in no other of them on their thread, in order of start."""
-    rows = _outer_first(events, rows)
+    rows = rows[np.lexsort((-events.duration[rows], events.start[rows], events.thread(rows)))]
     thread = events.thread(rows)
     reach = pd.Series(events.end(rows)).groupby(thread).cummax().to_numpy()
     is_outer = np.ones(len(rows), dtype=bool)
     is_outer[1:] = (thread[1:] != thread[:-1]) | (events.start[rows[1:]] >= reach[:-1])
     return np.sort(rows[is_outer])
-
-
-def innermost(events: ProcessEvents, candidates: Ints, rows: Ints) -> Ints:
-    """As `enclosing`, for candidates that nest: the last to begin of those that hold the row."""
-    candidates = _outer_first(events, candidates)
-    thread, end = events.thread(candidates), events.end(candidates)
-    outer = np.arange(len(candidates)) - 1
-    outer[np.diff(thread, prepend=-1) != 0] = -1
-    _climb(outer, outer, end, end + 1)
-    found = last_in_group(thread, events.start[candidates], events.thread(rows), events.start[rows])
-    # A call's own end is no test: whole microseconds can put it past its operator's.
-    _climb(found, outer, end, events.start[rows] + (events.duration[rows] > 0))
-    return np.where(rows >= 0, pick(candidates, found), -1)
-
-
-def _outer_first(events: ProcessEvents, rows: Ints) -> Ints:
-    return rows[np.lexsort((-events.duration[rows], events.start[rows], events.thread(rows)))]
-
-
-def _climb(places: Ints, outer: Ints, end: Ints, least_end: Ints) -> None:
-    """Move each of `places` outward until it lasts to its `least_end`, or is -1."""
-    moving = np.flatnonzero(places >= 0)
-    while len(moving := moving[end[places[moving]] < least_end[moving]]):
-        places[moving] = outer[places[moving]]
-        moving = moving[places[moving] >= 0]

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+import pandas as pd
+
 from hta_replay.errors import InputError, TraceWarning
 from hta_replay.trace.compress import RankShare
 from hta_replay.trace.defaults import MAX_DURATION_US, ParserName
 from hta_replay.trace.find import TraceFile, find_files
-from hta_replay.trace.frame import Part, build_frames
-from hta_replay.trace.kinds import kernel_patterns
+from hta_replay.trace.frame import Part, build_frames, memory_frame
+from hta_replay.trace.kinds import kernel_patterns, name_pattern
 from hta_replay.trace.manifest import RankEntry
 from hta_replay.trace.metadata import read_metadata
 from hta_replay.trace.model import Process, Trace, events_by_process
@@ -20,6 +22,7 @@ from hta_replay.trace.notices import count_of, file_notices, rank_notices, timel
 from hta_replay.trace.pool import read_files
 from hta_replay.trace.read import PARSERS, CleanFile, ReadOptions, SkippedFile
 from hta_replay.trace.runs import Claim, assign_runs
+from hta_replay.trace.steps import with_found_steps
 from hta_replay.trace.values import SATURATED_NS
 
 Source = str | os.PathLike[str]
@@ -32,6 +35,7 @@ def load(
     max_duration_us: float = MAX_DURATION_US,
     args: Iterable[str] = (),
     kernel_kinds: Mapping[str, str] | None = None,
+    step_pattern: str | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> Trace:
@@ -39,7 +43,9 @@ def load(
 
     Events that last longer than `max_duration_us`, or whose times can't be true, are dropped.
     `args` names event arguments to keep as columns. `kernel_kinds` maps patterns in kernel names
-    to "compute", "communication", "fused" or "memory", ahead of the built-in table. `workers`
+    to "compute", "communication", "fused" or "memory", ahead of the built-in table. The host events
+    that match `step_pattern` are the steps; without it, a trace that has no `ProfilerStep` gets
+    steps from its optimizer or its inference engine, which "" turns off. `workers`
     defaults to one process a core when there is enough to read.
 
     Raises `InputError` for what can't be read, and issues a `TraceWarning` for each entry of the
@@ -50,6 +56,7 @@ def load(
     if not max_duration_us > 0:
         raise InputError(f"The longest duration must be above 0 us, not {max_duration_us}.")
     kernel_patterns(kernel_kinds or {})  # refuses a bad one before the files are read
+    steps = name_pattern(step_pattern) if step_pattern else None
     extra_args = (args,) if isinstance(args, str) else tuple(dict.fromkeys(args))
     options = ReadOptions(parser, round(min(max_duration_us * 1000, SATURATED_NS)), extra_args)
 
@@ -60,12 +67,15 @@ def load(
     if not files:
         raise InputError(f"{skipped[0].path}: {skipped[0].reason}, and no other trace was found.")
 
-    processes, parts = _split_into_processes(files)
+    processes, parts, memory = _split_into_processes(files)
     events, sparse_args = build_frames(parts, kernel_kinds or {}, extra_args)
-    trace = Trace(events, (), processes, sparse_args, _assumptions(files))
+    trace = Trace(events, (), processes, sparse_args, _assumptions(files), memory=memory)
     notices = [f"{file.path}: skipped, as it {file.reason}" for file in skipped]
     notices += [f"{f.path}: {text}" for f in files for text in file_notices(f, max_duration_us)]
     notices += _notices_of_ranks(trace, files)
+    if step_pattern != "":
+        trace, about_steps = with_found_steps(trace, steps)
+        notices += about_steps
     inherited = [text for file in files if file.manifest for text in file.manifest.warnings]
     trace = replace(trace, warnings=(*(_valid_text(f"{n}.") for n in notices), *inherited))
     for notice in trace.warnings:
@@ -121,15 +131,17 @@ def _valid_text(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def _split_into_processes(files: Sequence[CleanFile]) -> tuple[tuple[Process, ...], list[Part]]:
-    """Each rank of each file with its rows, in order of run and rank."""
+def _split_into_processes(
+    files: Sequence[CleanFile],
+) -> tuple[tuple[Process, ...], list[Part], dict[tuple[int, int], pd.DataFrame]]:
+    """Each rank of each file with its rows and memory events, in order of run and rank."""
     pieces = [
         (file, share, slice(stop - share.events, stop))
         for file in files
         for share, stop in zip(file.shares, accumulate(s.events for s in file.shares), strict=True)
     ]
     claims = [_claim(*piece) for piece in pieces]
-    pairs = []
+    pairs, memory = [], {}
     for (file, share, rows), claim, (run, rank) in zip(
         pieces, claims, assign_runs(claims), strict=True
     ):
@@ -141,8 +153,11 @@ def _split_into_processes(files: Sequence[CleanFile]) -> tuple[tuple[Process, ..
             process = _as_listed(process, file.manifest.ranks[share.rank or 0])
         kinds = file.manifest.kernel_kinds if file.manifest else {}
         pairs.append((process, Part(file.columns, rows, rank, kinds)))
+        if len(file.columns.memory_samples["time_ns"]):
+            samples = memory_frame(file.columns, share.rank if len(file.shares) > 1 else None)
+            memory |= {(run, rank): samples} if len(samples) else {}
     pairs.sort(key=lambda pair: (pair[0].run, pair[0].rank))
-    return tuple(process for process, _ in pairs), [part for _, part in pairs]
+    return tuple(process for process, _ in pairs), [part for _, part in pairs], memory
 
 
 def _claim(file: CleanFile, share: RankShare, rows: slice) -> Claim:

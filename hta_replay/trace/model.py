@@ -1,6 +1,6 @@
 """`Trace`: the events of any number of ranks, and what is known about each rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.arrays import Flags, Ints
+from hta_replay.trace.kinds import Kind
 from hta_replay.trace.metadata import Metadata
 
 
@@ -60,10 +61,17 @@ class Trace:
     sparse_args: pd.DataFrame  # collective and wait arguments, indexed by row of `events`
     assumptions: tuple[str, ...] = field(default=())
     traffic: Callable[[], Traffic] | None = None  # of a replay; worked out when it is asked for
+    # By run and rank, where there are any: `time_ns` and the columns of `memory.ARGUMENTS`
+    memory: Mapping[tuple[int, int], pd.DataFrame] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         predicted = ", predicted" if self.assumptions else ""
         return f"<Trace: {len(self.events):,} events, {len(self.processes)} ranks{predicted}>"
+
+    def _repr_html_(self) -> str:
+        from hta_replay.report.html.notebook import trace_html
+
+        return trace_html(self)
 
     @cached_property
     def _views(self) -> tuple["ProcessEvents", ...]:
@@ -87,12 +95,29 @@ def with_times(trace: Trace, start_ns: Ints, dur_ns: Ints) -> Trace:
     times = {"start_ns": start_ns, "dur_ns": dur_ns}
     events = trace.events.assign(**{c: pd.Series(ns, copy=False) for c, ns in times.items()})
     process = events["process"].to_numpy()
+    if trace.memory:
+        trace = replace(trace, memory=_moved_memory(trace, start_ns))
     if not ((start_ns[1:] < start_ns[:-1]) & (process[1:] == process[:-1])).any():
         return replace(trace, events=events)
     order = np.lexsort((start_ns, process))
     sparse_args = trace.sparse_args.set_axis(np.argsort(order)[trace.sparse_args.index])
     events = events.take(order).reset_index(drop=True)
     return replace(trace, events=events, sparse_args=sparse_args.sort_index())
+
+
+def _moved_memory(trace: Trace, start_ns: Ints) -> dict[tuple[int, int], pd.DataFrame]:
+    """Each memory event keeps its place between the starts of the host's events."""
+    moved = dict(trace.memory)
+    for events in trace._views:
+        key = events.process.run, events.process.rank
+        rows = events.of_kind(Kind.OPERATOR, Kind.API_CALL, Kind.ANNOTATION)
+        if key in moved and len(rows):
+            times, origin = moved[key]["time_ns"].to_numpy(), events.start[rows[0]]
+            shifts = start_ns[events.rows][rows] - events.start[rows]
+            shift = np.interp(times - origin, events.start[rows] - origin, shifts)
+            times = np.maximum.accumulate(times + np.rint(shift).astype(np.int64))
+            moved[key] = moved[key].assign(time_ns=times)
+    return moved
 
 
 class ProcessEvents:

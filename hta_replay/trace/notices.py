@@ -41,6 +41,8 @@ def file_notices(file: CleanFile, max_duration_us: float) -> Iterator[str]:
     if damage.begin_end_events:
         pairs = count_of(damage.begin_end_events, "begin/end pair")
         yield f'left out {pairs}, as only complete events ("ph": "X") are read'
+    if untimed := damage.untimed_memory_events:
+        yield f"left out {count_of(untimed, 'memory event')} with a time that can't be true"
     if guessed := sum(share.guessed for share in file.shares):
         yield (
             f"holds several ranks and {count_of(guessed, 'event')} without one; each such event "

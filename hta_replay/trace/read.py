@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hta_replay.errors import InputError
 from hta_replay.trace.columns import ColumnBuilder, Columns, Damage
-from hta_replay.trace.compress import RankShare, add_time_base, compress
+from hta_replay.trace.compress import RankShare, add_time_base, compress, drop_untimed_memory
 from hta_replay.trace.defaults import ParserName
 from hta_replay.trace.files import BLOCK_BYTES, TraceReader, open_trace
 from hta_replay.trace.find import TraceFile
@@ -65,6 +65,7 @@ def read_file(
         if manifest := read_manifest(builder.metadata):
             restore_tracks(columns, manifest)
         shares = compress(columns, options.max_duration_ns)
+        builder.damage.untimed_memory_events = drop_untimed_memory(columns)
         if manifest:
             restore_times(columns, shares, manifest)
         elif not add_time_base(columns, time_base_ns(builder.metadata)):

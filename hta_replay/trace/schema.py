@@ -1,7 +1,8 @@
 """The parts of a Kineto event that are kept, and their decoding from JSON."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import msgspec
 # What msgspec raises for text that it can't decode.
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
+COUNTER_CATEGORY = "cuda_profiler_range"
 EVENT_KEYS = "ph|cat|name|pid|tid|ts|dur|args|id|bp|s|tts|tdur|cname|sf|scope"
 
 # A float64 tells nanoseconds apart only below 2**43 microseconds. Larger times with a fraction
@@ -59,6 +61,32 @@ class Event(msgspec.Struct, gc=False):
     args: Args | None = NO_ARGS
 
 
+class _AnyEvent(msgspec.Struct, gc=False):
+    ph: Scalar = None
+    cat: Scalar = ""
+    args: dict[str, msgspec.Raw] | None = None
+
+
+def counters_in(array: bytes) -> list[str]:
+    """For each complete event of a sound JSON array: its CUPTI counters as a JSON object, or ""."""
+    try:
+        events = msgspec.json.decode(array.decode(errors="replace"), type=list[_AnyEvent])
+    except DECODE_ERRORS:
+        return []
+    return [
+        _counters_of(e.args) if e.cat == COUNTER_CATEGORY else "" for e in events if e.ph == "X"
+    ]
+
+
+def _counters_of(args: dict[str, msgspec.Raw] | None) -> str:
+    counters = {}
+    for name, text in (args or {}).items():
+        if "__" in name:  # as in every metric's name, after the unit of the chip
+            with suppress(*DECODE_ERRORS):
+                counters[name] = msgspec.json.decode(text, type=int | float)
+    return msgspec.json.encode(counters).decode() if counters else ""
+
+
 def quote_long_times(text: bytes) -> bytes:
     """Turn the times that a float64 would round into strings."""
     pieces = _LONG_TIME.split(text)  # `sub` would run Python code for each match
@@ -71,6 +99,12 @@ class EventDecoder:
 
     def __init__(self, extra_args: Sequence[str] = ()) -> None:
         self._decoder, self.extra_fields = _build_decoder(tuple(extra_args))
+
+    def also_decode(self, arguments: Iterable[str]) -> dict[str, str]:
+        """From now on, as each costs time on every event. Returns the attribute of each."""
+        names = dict.fromkeys([*self.extra_fields, *arguments])
+        self._decoder, fields = _build_decoder(tuple(names))
+        return fields
 
     def decode(self, array: bytes) -> list[Event]:
         """The events of a JSON array. Raises one of `DECODE_ERRORS`."""

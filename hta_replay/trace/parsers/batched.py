@@ -44,10 +44,11 @@ def _add_whole_events(block: bytes, builder: ColumnBuilder) -> int:
         before = block[max(0, brace - 80) : brace].rstrip()
         if before.endswith(b",") and before[:-1].rstrip().endswith(b"}"):
             events = memoryview(block)[: block.rfind(b",", 0, brace)]
+            array = b"".join((b"[", events, b"]"))
             try:
-                batch = builder.decoder.decode(b"".join((b"[", events, b"]")))
+                batch = builder.decoder.decode(array)
             except DECODE_ERRORS:
                 return 0
-            builder.add(batch)
+            builder.add(batch, [array])
             return brace
     return 0

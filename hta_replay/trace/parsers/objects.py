@@ -147,7 +147,7 @@ def _add_later_keys(keys: dict[str, Any], builder: ColumnBuilder) -> None:
 
 def _add_events(objects: list[Any], builder: ColumnBuilder) -> None:
     try:
-        events = builder.decoder.decode(_encode(objects))
+        events = builder.decoder.decode(array := _encode(objects))
     except DECODE_ERRORS as error:
         raise UnsoundError from error
-    builder.add(events)
+    builder.add(events, [array])

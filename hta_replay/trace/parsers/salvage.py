@@ -24,15 +24,16 @@ def salvage_events(
 ) -> tuple[int, bool]:
     """Returns the bytes used, and whether the last of them closed the array of events."""
     text = block.decode("latin-1")  # one character a byte, so that positions agree
-    events: list[Event] = []
+    found: list[tuple[bytes, list[Event]]] = []
     start = _skip_separators(text, 0)
     while start < len(text) and text[start] != "]":
         ends = _possible_ends(text, start, at_end_of_file)
         if not ends:
             break
-        end = _decode_event(block, start, ends, offset, builder, events)
+        end = _decode_event(block, start, ends, offset, builder, found)
         start = _skip_separators(text, end)
-    builder.add(events)
+    events = [event for _, decoded in found for event in decoded]
+    builder.add(events, [b"[%b]" % source for source, _ in found])
     if text[start : start + 1] == "]":
         return start + 1, True
     if at_end_of_file:
@@ -76,19 +77,23 @@ def _decode_event(
     ends: list[int],
     offset: int,
     builder: ColumnBuilder,
-    events: list[Event],
+    found: list[tuple[bytes, list[Event]]],
 ) -> int:
-    """Append the event that begins at `start` to `events`, if it can be had. Returns its end."""
+    """Append the event that begins at `start` to `found`, with its text, if it can be had.
+
+    Returns its end.
+    """
     damage = builder.damage
     if decoded := _decode(block[start : ends[0]], builder):
-        events += decoded
+        found.append((block[start : ends[0]], decoded))
         return ends[0]
     for end in ends:
         text = block[start:end]
         # A repair that spans two events would pass one off as part of the other's name.
-        decoded = _decode(repair_event(text), builder) if text.count(b'"ph"') <= 1 else []
+        repaired = repair_event(text) if text.count(b'"ph"') <= 1 else b""
+        decoded = _decode(repaired, builder)
         if decoded and all(map(_is_plausible, decoded)):
-            events += decoded
+            found.append((repaired, decoded))
             damage.first_repaired_at = damage.first_repaired_at or offset + start
             damage.repaired += 1
             return end
