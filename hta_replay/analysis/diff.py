@@ -8,13 +8,11 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.analysis.diff_side import Side, side_of
-from hta_replay.analysis.diff_steps import CATEGORIES, Basis, windows_of
+from hta_replay.analysis.diff_steps import CATEGORIES, Basis, basis_of, median_ns
 from hta_replay.errors import InputError, TraceWarning
 from hta_replay.trace.links import device_work
 from hta_replay.trace.model import Trace, events_by_process, events_by_run
 
-# A device whose steps are this much longer than its host's is falling behind it.
-_BEHIND = 1.02
 _SIDES = ("before", "after")
 
 
@@ -52,7 +50,8 @@ def diff(before: Trace, after: Trace) -> Diff:
     Where either has no steps, the longest spans are compared. The categories sum to the change.
     """
     traces = dict(zip(_SIDES, (before, after), strict=True))
-    basis = _basis(traces)
+    basis = basis_of(traces.values())
+    _check_work(traces, basis)
     sides = side_of(before, basis), side_of(after, basis)
     doubts = list(_doubts(traces, sides, basis))
     for doubt in doubts:
@@ -80,26 +79,14 @@ def diff(before: Trace, after: Trace) -> Diff:
     )
 
 
-def _basis(traces: dict[str, Trace]) -> Basis:
-    on_host = [_median_ns(trace, "step") for trace in traces.values()]
-    if all(on_host):
-        on_device = [_median_ns(trace, "device_step") for trace in traces.values()]
-        behind = (np.array(on_device) > _BEHIND * np.array(on_host)).any()
-        return "device_step" if behind else "step"
+def _check_work(traces: dict[str, Trace], basis: Basis) -> None:
     for side, trace in traces.items():
-        if not _median_ns(trace, "span"):
+        if not median_ns(trace, basis):
             raise InputError(
                 f"{trace.processes[0].file}: the trace {side} has no kernels or operators that "
                 "take time, so there is nothing to compare. Record it with "
                 "activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
             )
-    return "span"
-
-
-def _median_ns(trace: Trace, basis: Basis) -> float:
-    windows = [windows_of(events, basis) for events in events_by_process(trace)]
-    durations = np.concatenate([each.end - each.begin for each in windows])
-    return float(np.median(durations)) if len(durations) else 0.0
 
 
 def _compared(before: pd.DataFrame, after: pd.DataFrame, has_spread: bool) -> pd.DataFrame:
@@ -124,7 +111,7 @@ def _compared(before: pd.DataFrame, after: pd.DataFrame, has_spread: bool) -> pd
 
 
 def _doubts(traces: dict[str, Trace], sides: tuple[Side, Side], basis: Basis) -> Iterator[str]:
-    with_steps = [side for side, trace in traces.items() if _median_ns(trace, "step")]
+    with_steps = [side for side, trace in traces.items() if median_ns(trace, "step")]
     if len(with_steps) == 1:
         yield (
             f"Only the trace {with_steps[0]} has steps, so whole spans are compared. That is fair "

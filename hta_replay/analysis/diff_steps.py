@@ -1,5 +1,6 @@
 """What each step of one rank is made of: by category, by operator and by kernel."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,12 +18,14 @@ from hta_replay.trace.links import (
     step_marks,
     step_numbers,
 )
-from hta_replay.trace.model import ProcessEvents
+from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 
 Basis = Literal["step", "device_step", "span"]
 CATEGORIES = ("compute", "exposed_comm", "memory", "idle")
 NO_OPERATOR = -1  # as the code of a name
 
+# A device whose steps are this much longer than its host's is falling behind it.
+_BEHIND = 1.02
 _ON_HOST = (Kind.OPERATOR, Kind.API_CALL, Kind.ANNOTATION, Kind.HOST_COMMUNICATION)
 
 
@@ -52,6 +55,21 @@ def work_of(events: ProcessEvents) -> Work:
         return Work(on_device, compute, events.of_kind(Kind.COMMUNICATION, Kind.FUSED))
     compute, comm = events.of_kind(Kind.OPERATOR), events.of_kind(Kind.HOST_COMMUNICATION)
     return Work(np.union1d(compute, comm), compute, comm)
+
+
+def basis_of(traces: Collection[Trace]) -> Basis:
+    """The measure of a step that is fair to all of `traces`."""
+    on_host = np.array([median_ns(trace, "step") for trace in traces])
+    if not on_host.all():
+        return "span"
+    on_device = np.array([median_ns(trace, "device_step") for trace in traces])
+    return "device_step" if (on_device > _BEHIND * on_host).any() else "step"
+
+
+def median_ns(trace: Trace, basis: Basis) -> float:
+    windows = [windows_of(events, basis) for events in events_by_process(trace)]
+    durations = np.concatenate([each.end - each.begin for each in windows])
+    return float(np.median(durations)) if len(durations) else 0.0
 
 
 def windows_of(events: ProcessEvents, basis: Basis) -> Windows:
@@ -101,7 +119,7 @@ def named_times(events: ProcessEvents, basis: Basis) -> dict[str, pd.DataFrame]:
     work, on_host = device_work(events), events.of_kind(*_ON_HOST)
     launch = call_with(events, events.correlation[work])
     work_step, host_step = _steps_of(events, basis, work, launch, on_host)
-    parent = _parents(events, on_host)
+    parent = parents(events, on_host)
     name = np.where(np.isin(on_host, step_marks(events)), NO_OPERATOR, events.name[on_host])
     around = pick(parent, np.where(launch >= 0, np.searchsorted(on_host, launch), -1))
     is_call = events.kind[on_host] == Kind.API_CALL
@@ -127,7 +145,7 @@ def _steps_of(
     return work_step, host.holding(events.start[on_host])
 
 
-def _parents(events: ProcessEvents, rows: Ints) -> Ints:
+def parents(events: ProcessEvents, rows: Ints) -> Ints:
     """For each of `rows`, the position of the innermost other that it lies in on its thread."""
     count, thread = len(rows), events.thread(rows)
     start, end = events.start[rows], events.start[rows] + np.maximum(events.duration[rows], 1)

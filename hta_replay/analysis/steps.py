@@ -1,27 +1,42 @@
 """How long each training step took."""
 
-import numpy as np
 import pandas as pd
 
-from hta_replay.trace.links import step_marks
+from hta_replay.errors import InputError
+from hta_replay.trace.links import step_marks, step_numbers
 from hta_replay.trace.model import Trace, events_by_process
 
 
 def iteration_times(trace: Trace) -> pd.DataFrame:
-    """A row for each `ProfilerStep#N` on the host: `run`, `rank`, `step` and `duration_us`.
+    """A row for each step on the host: `run`, `rank`, `step` and `duration_us`.
 
-    Empty if the job never called the profiler's `step()`.
+    Empty if the job never called the profiler's `step()` and `load` found no other steps.
     """
-    rows = [events.rows.start + step_marks(events) for events in events_by_process(trace)]
-    marks = trace.events.take(np.concatenate(rows))
-    runs = np.array([process.run for process in trace.processes])
-    numbers = marks["name"].astype("str").str.replace(r".*#", "", regex=True)
-    steps = pd.DataFrame(
-        {
-            "run": runs[marks["process"]],
-            "rank": marks["rank"].to_numpy(dtype=np.int64),
-            "step": numbers.to_numpy().astype(np.int64),
-            "duration_us": marks["dur_ns"].to_numpy() / 1000,
-        }
+    steps = pd.concat(
+        pd.DataFrame(
+            {
+                "run": events.process.run,
+                "rank": events.process.rank,
+                "step": step_numbers(events),
+                "duration_us": events.duration[step_marks(events)] / 1000,
+            }
+        )
+        for events in events_by_process(trace)
     )
     return steps.sort_values(["run", "rank", "step"], ignore_index=True)
+
+
+def step_table(trace: Trace) -> pd.DataFrame:
+    """`iteration_times` for `show`, which says why there are none."""
+    rank_keys(trace, by_step=True)
+    return iteration_times(trace)
+
+
+def rank_keys(trace: Trace, by_step: bool) -> list[str]:
+    """The columns that an analysis begins with. Raises if it is by step and there are none."""
+    if by_step and not any(len(step_marks(events)) for events in events_by_process(trace)):
+        raise InputError(
+            "The trace has no steps. Give the profiler a schedule and call its step() in each "
+            "iteration, or name the annotation around one with --step-pattern."
+        )
+    return ["run", "rank", "step"] if by_step else ["run", "rank"]
