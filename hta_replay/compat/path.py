@@ -1,0 +1,174 @@
+"""`CPGraph`: a critical path and the graph it runs through. Objects are made when asked for."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from hta_replay.arrays import Ints
+from hta_replay.compat.frame import parsed_frame
+from hta_replay.compat.path_edges import (
+    EDGE_TYPES,
+    KERNEL_DELAY,
+    LAUNCH_DELAY,
+    WORK,
+    CPEdgeType,
+    Edges,
+    Nodes,
+)
+from hta_replay.compat.rank import Rank
+from hta_replay.compat.raw import output_folder
+from hta_replay.errors import InputError, writing
+from hta_replay.trace.kinds import Kind, name_pattern
+from hta_replay.trace.links import pick
+from hta_replay.trace.load import Source
+
+_FORMAT = b"hta-replay critical path, format 1"
+
+
+class CPNode(NamedTuple):
+    idx: int
+    ev_idx: int
+    ts: float
+    is_start: bool
+
+
+class CPEdge(NamedTuple):
+    begin: int
+    end: int
+    type: CPEdgeType
+    weight: float
+
+
+class CPGraph:
+    def __init__(
+        self,
+        rank: Rank,
+        rows: Ints,
+        nodes: Nodes,
+        edges: Edges,
+        weight_ns: Ints,
+        path: Ints,
+        data_load_events: list[str],
+    ) -> None:
+        self.rank = rank.number
+        self.symbol_table = rank.symbols
+        self.data_load_events = data_load_events
+        self.nodes = range(len(nodes.row))
+        self._rank, self._rows, self._nodes, self._edges = rank, rows, nodes, edges
+        self._weight_ns, self._path = weight_ns, path
+        on_path = np.append(edges.begin[path[:1]], edges.end[path])
+        self.critical_path_nodes: list[int] = on_path.tolist()
+        self.critical_path_events_set: set[int] = set(rank.position[nodes.row[on_path]].tolist())
+
+    def __repr__(self) -> str:
+        return f"<CPGraph: {len(self._path):,} of {len(self._weight_ns):,} edges on the path>"
+
+    @cached_property
+    def trace_df(self) -> pd.DataFrame:
+        """The events of the window."""
+        return parsed_frame(self._rank, self._rank.in_file_order(self._rows))
+
+    @cached_property
+    def node_list(self) -> list[CPNode]:
+        return list(map(CPNode._make, self._node_table().itertuples(index=False)))
+
+    @cached_property
+    def critical_path_edges_set(self) -> set[CPEdge]:
+        return set(self._edge_objects(self._path))
+
+    @cached_property
+    def edges(self) -> dict[tuple[int, int], dict[str, Any]]:
+        every = self._edge_objects(np.arange(len(self._weight_ns)))
+        return {edge[:2]: {"weight": max(edge.weight, 0), "object": edge} for edge in every}
+
+    def get_nodes_for_event(self, ev_id: int) -> tuple[CPNode | None, CPNode | None]:
+        node = np.flatnonzero(self._rank.position[self._nodes.row] == ev_id)
+        return (self.node_list[node[0]], self.node_list[node[1]]) if len(node) else (None, None)
+
+    def get_events_for_edge(self, edge: CPEdge) -> tuple[int, int]:
+        return self.node_list[edge.begin].ev_idx, self.node_list[edge.end].ev_idx
+
+    def get_critical_path_breakdown(self) -> pd.DataFrame | None:
+        """A row for each edge of the path, in its order. Delays of a launch have no event."""
+        if not len(self._path):
+            return None
+        rank, edges = self._rank, self._edges.take(self._path)
+        owned = np.flatnonzero(edges.owner >= 0)
+        rows = edges.owner[owned]
+        of_events = {
+            "s_name": rank.symbols.texts(rank.events.name[rows], shorten=True),
+            "cat": rank.category[rows],
+            "pid": rank.ids("pid", rows),
+            "tid": rank.ids("tid", rows),
+            "stream": rank.stream[rows],
+            "index": rank.position[rows],
+        }
+        table = pd.DataFrame(of_events, index=owned).reindex(range(len(self._path)))
+        table.insert(0, "event_idx", table["index"])
+        table.insert(1, "duration", rank.us(self._weight_ns[self._path]))
+        table.insert(2, "type", _type_names(edges.type))
+        return table.assign(bound_by=self._bound_by(edges))
+
+    def summary(self) -> pd.Series:
+        """The percentage of the path's time by `bound_by`."""
+        table = self.get_critical_path_breakdown()
+        if table is None:
+            raise InputError("No critical path was found in this window. Choose another.")
+        return table.groupby("bound_by")["duration"].sum() / table["duration"].sum() * 100
+
+    def save(self, out_dir: Source) -> str:
+        """Write events, nodes and edges as CSV files. Returns the path of a zip of them."""
+        folder = output_folder(out_dir)
+        archive = Path(f"{folder if folder.name else folder.resolve()}.zip")
+        edges = self._edge_table(np.arange(len(self._weight_ns)))
+        edges["critical"] = np.isin(edges.index, self._path)
+        events = self.trace_df.copy()
+        self.symbol_table.add_text_columns(events, shorten=False)
+        tables = {"trace_data.csv": events, "nodes.csv": self._node_table(), "edges.csv": edges}
+        with writing(archive), ZipFile(archive, "w", ZIP_DEFLATED, compresslevel=1) as zipped:
+            zipped.comment = _FORMAT
+            for name, table in tables.items():
+                table.to_csv(folder / name, index=False)
+                zipped.write(folder / name, name)
+        return str(archive)
+
+    def _bound_by(self, edges: Edges) -> NDArray[Any]:
+        events, patterns = self._rank.events, list(map(name_pattern, self.data_load_events))
+        kind = pick(events.kind, edges.owner)
+        loads = events.name_is(edges.owner, lambda name: any(re.search(p, name) for p in patterns))
+        cases = {
+            "gpu_kernel_kernel_overhead": edges.type == KERNEL_DELAY,
+            "gpu_kernel_launch_overhead": edges.type == LAUNCH_DELAY,
+            "": edges.type != WORK,
+            "gpu_communication_bound": kind == Kind.COMMUNICATION,
+            "gpu_compute_bound": kind <= Kind.MEMORY,
+            "data_loading": loads,
+        }
+        case = np.select(list(cases.values()), list(range(len(cases))), len(cases))
+        return np.array([*cases, "cpu_bound"], dtype=object)[case]
+
+    def _node_table(self) -> pd.DataFrame:
+        rank, nodes = self._rank, self._nodes
+        columns = self.nodes, rank.position[nodes.row], rank.ts(nodes.time_ns), nodes.is_start
+        return pd.DataFrame(dict(zip(CPNode._fields, columns, strict=True)))
+
+    def _edge_table(self, which: Ints) -> pd.DataFrame:
+        edges = self._edges.take(which)
+        weight = self._rank.us(self._weight_ns[which])
+        columns = edges.begin, edges.end, _type_names(edges.type), weight
+        return pd.DataFrame(dict(zip(CPEdge._fields, columns, strict=True)))
+
+    def _edge_objects(self, which: Ints) -> list[CPEdge]:
+        table = self._edge_table(which)
+        table["type"] = np.array(EDGE_TYPES)[self._edges.type[which]]
+        return list(map(CPEdge._make, table.itertuples(index=False)))
+
+
+def _type_names(types: Ints) -> NDArray[Any]:
+    return np.array([each.value for each in EDGE_TYPES], dtype=object)[types]

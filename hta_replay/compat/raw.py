@@ -1,0 +1,48 @@
+"""Read a trace file as plain JSON, and write a changed copy of it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from xopen import xopen
+
+from hta_replay.compat.positions import read_text
+from hta_replay.errors import InputError, writing
+from hta_replay.trace.load import Source
+from hta_replay.trace.schema import DECODE_ERRORS
+
+
+def read_raw(file: str) -> dict[str, Any]:
+    try:
+        content = msgspec.json.decode(read_text(file))
+    except DECODE_ERRORS as error:
+        raise InputError(
+            f"{file}: is no valid JSON ({error}), so it can't be copied. "
+            "hta_replay.write_timeline writes the events that could be read."
+        ) from error
+    return content if isinstance(content, dict) else {"traceEvents": content}
+
+
+def write_raw(file: Source, content: dict[str, Any], inputs: Iterable[str]) -> None:
+    """With gzip whatever the name, as HTA does. Trace viewers go by the content."""
+    path = Path(file).expanduser()
+    refuse_input(path, inputs)
+    text = msgspec.json.encode(content, enc_hook=lambda number: number.item())
+    with writing(path), xopen(path, "wb", compresslevel=2, threads=0, format="gz") as output:
+        output.write(text)
+
+
+def refuse_input(path: Path, inputs: Iterable[str]) -> None:
+    # Where pathlib raises on a closed folder, os.path does not.
+    exists = os.path.exists
+    if exists(path) and any(exists(file) and path.samefile(file) for file in inputs):
+        raise InputError(f"{path}: is one of the loaded files. Choose another name or folder.")
+
+
+def output_folder(folder: Source) -> Path:
+    path = Path(folder).expanduser()
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+    return path
