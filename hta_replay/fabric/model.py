@@ -76,6 +76,11 @@ class Fabric:
         """The same number as GB/s."""
         return self.bits_per_s / 8e9
 
+    def _repr_html_(self) -> str:
+        from hta_replay.report.html.notebook import fabric_html
+
+        return fabric_html(self)
+
 
 class Cables(NamedTuple):
     """Full-duplex links. Each field is an array, or one value for all."""

@@ -88,7 +88,7 @@ def summarize_sweep(
     jobs = prepare(match_collectives(trace), recorded_on)
     measured, results = rank_summaries(trace), []
     for varied, what_if in points:
-        result, predicted = _summarize(trace, measured, jobs, what_if)
+        result, predicted = summarize_what_if(trace, measured, jobs, what_if)
         results.append({"varied": varied} | result)
     summary = {
         "schema": SCHEMA,
@@ -99,7 +99,7 @@ def summarize_sweep(
     return summary | {"sweep": results} if len(results) > 1 else summary, predicted
 
 
-def _summarize(
+def summarize_what_if(
     trace: Trace, measured: Sequence[Summary], jobs: Sequence[Job], what_if: WhatIf
 ) -> tuple[Summary, Trace]:
     predicted, replays = predict(trace, jobs, what_if)

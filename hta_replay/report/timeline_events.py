@@ -85,10 +85,12 @@ def _json(key: str, column: pd.Series) -> Texts:
 def _sparse_args(sparse: pd.DataFrame) -> Texts:
     # The loader keeps these arguments where it finds a collective's name or this one.
     unmarked = ((sparse["collective"] == "") & (sparse["wait_on_stream"] < 0)).to_numpy()
+    codes, counters = sparse["counters"].factorize()
     return joined(
         only(unmarked, ',"wait_on_stream":-1'),
         *(_count(_KEYS[column], sparse[column].to_numpy()) for column in SPARSE_NUMBERS),
         *(encoded(sparse[c].where(sparse[c] != ""), f',"{_KEYS[c]}":') for c in SPARSE_TEXTS),
+        picked(texts([f",{text[1:-1]}" if text else "" for text in counters]), codes),
     )
 
 

@@ -1,0 +1,176 @@
+"""What `_repr_html_` returns: a few figures and short tables, with no script."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from hta_replay.analysis.diff import Diff
+from hta_replay.report import diff as diff_report
+from hta_replay.report.html import overview, tables
+from hta_replay.report.html.overview import Figure
+from hta_replay.report.html.render import (
+    Cell,
+    Missing,
+    Table,
+    count_cell,
+    label,
+    render,
+    share_cell,
+    time_cell,
+)
+from hta_replay.report.summary import Summary, rank_summaries
+from hta_replay.report.text import byte_size, duration
+from hta_replay.trace.model import Trace
+
+if TYPE_CHECKING:
+    from hta_replay.fabric.model import Fabric
+    from hta_replay.flows.simulation import Simulation
+
+_MOST_ROWS = 8
+_MOST_DRAWN_LINKS = 20_000  # more would take seconds, which showing a value must not
+
+
+def trace_html(trace: Trace) -> str:
+    ranks = rank_summaries(trace)
+    on_device = (rank for rank in ranks if rank["basis"] == "device")
+    gpu_hours = sum(rank["span_us"] * rank["stands_for"] for rank in on_device) / 3600e6
+    return _card(
+        "Predicted trace" if trace.assumptions else "Measured trace",
+        overview.loaded_text(ranks),
+        list(overview.key_figures(ranks, gpu_hours)),
+        {"Where the time went": tables.rank_table(ranks, _MOST_ROWS)},
+        trace.warnings,
+        trace.assumptions,
+    )
+
+
+def analysis_html(summary: Summary) -> str:
+    ranks = summary["ranks"]
+    shown = {
+        "Where the time went": tables.rank_table(ranks, _MOST_ROWS),
+        "Top kernels": tables.kernel_table(summary["kernels"][:_MOST_ROWS]),
+        "Top collectives": tables.collective_table(summary["collectives"][:_MOST_ROWS]),
+    }
+    return _card(
+        "Analysis",
+        overview.loaded_text(ranks),
+        list(overview.key_figures(ranks, summary["gpu_hours"])),
+        {title: table for title, table in shown.items() if not isinstance(table, Missing)},
+        summary["warnings"],
+        summary["replay"]["assumptions"] if summary["replay"] else (),
+        findings=overview.findings_of(summary),
+        why_no_findings=overview.why_no_findings(summary),
+    )
+
+
+def diff_html(result: Diff) -> str:
+    summary = diff_report.summarize(result)
+    texts = diff_report.headlines(summary)
+    figures = [
+        Figure("Before", duration(result.before_us)),
+        Figure("After", duration(result.after_us)),
+        Figure("Change", f"{result.change_pct:+.1f}%", diff_report.signed(result.change_us)),
+    ]
+    shown = {"By category": _changes(summary["categories"], "They sum to the change.")}
+    for title, note, rows in diff_report.named_tables(summary):
+        shown[title] = _changes(rows[:_MOST_ROWS], f"{note.capitalize()}.")
+    about = f"{texts['Compared']} · spread {texts['Spread']}"
+    return _card("Diff", about, figures, shown, result.warnings, result.assumptions)
+
+
+def _changes(rows: Sequence[Summary], note: str) -> Table:
+    def cells(row: Summary) -> list[Cell]:
+        change = row["change_us"]
+        clear = change and not diff_report.is_noise(row)
+        style = ("worse" if change > 0 else "better") if clear else ""
+        is_part = row["name"] in tables.PARTS and "before_calls" not in row
+        return [
+            tables.name_cell(row["name"].replace("_", " ") if is_part else row["name"]),
+            *(time_cell(row[key] or None) for key in ("before_us", "after_us")),
+            Cell(diff_report.signed(change), style=style),
+            time_cell(row["spread_us"]),
+        ]
+
+    return Table(("", "before", "after", "change", "spread"), list(map(cells, rows)), [note])
+
+
+def simulation_html(result: "Simulation") -> str:
+    from hta_replay.report.simulation import summarize
+
+    summary = summarize(result)
+    figures = [
+        Figure("Makespan", duration(result.makespan_ns / 1000)),
+        Figure("Flows", f"{summary['flows']:,}", byte_size(summary["size_bytes"])),
+    ]
+    if slowdown := summary["slowdown"]:
+        worst = f"p99 {slowdown['p99']:,.2f}x; 1x is alone"
+        figures.append(Figure("Median slowdown", f"{slowdown['p50']:,.2f}x", worst))
+    if congestion := summary["congestion"]:
+        pauses = f"PFC pauses: {congestion['pfc_pauses']:,}"
+        figures.append(Figure("ECN marks", f"{congestion['ecn_marks']:,}", pauses))
+    rows = [
+        [
+            label(f"{link['from_name']} → {link['to_name']}"),
+            Cell(f"{link['gbit']:,g}"),
+            Cell(byte_size(link["wire_bytes"])),
+            share_cell(100 * link["utilization"]),
+        ]
+        for link in summary["hottest_links"]
+    ]
+    shown = {"Hottest links": Table(("link", "Gbit/s", "carried", "mean use"), rows)}
+    about = f"{result.model} model · {result.fabric.name}"
+    return _card("Simulation", about, figures, shown, result.warnings, result.assumptions)
+
+
+def fabric_html(fabric: "Fabric") -> str:
+    from hta_replay.report.fabric_summary import describe, fault_texts, gpus_text, span_text
+
+    summary = describe(fabric)
+    rows = [
+        [
+            label(" - ".join(tier["between"])),
+            count_cell(tier["count"]),
+            Cell(span_text(tier["min_gbit"], tier["max_gbit"])),
+            Cell(span_text(tier["min_latency_ns"], tier["max_latency_ns"])),
+        ]
+        for tier in summary["links"]
+    ]
+    faults = [f"{kind}: {text}" for kind, text in fault_texts(summary).items() if text != "none"]
+    return _card(
+        f"Fabric {fabric.name}",
+        f"GPUs: {gpus_text(summary)}",
+        [],
+        {"Links": Table(("between", "count", "Gbit/s each", "latency ns"), rows)},
+        [*faults, *fabric.notices],
+        picture=_picture(fabric, summary) if len(fabric.link_to) <= _MOST_DRAWN_LINKS else None,
+    )
+
+
+def _picture(fabric: "Fabric", summary: Summary) -> str:
+    from hta_replay.report.fabric_plot import draw_fabric
+
+    image = io.BytesIO()
+    draw_fabric(fabric, summary).savefig(image, format="png", dpi=90)
+    return base64.b64encode(image.getvalue()).decode()
+
+
+def _card(
+    title: str,
+    about: str,
+    figures: Sequence[Figure],
+    shown: Mapping[str, Table | Missing],
+    warnings: Sequence[str],
+    assumptions: Sequence[str] = (),
+    **more: object,
+) -> str:
+    return render(
+        "notebook.html",
+        title=title,
+        about=about,
+        figures=figures,
+        tables=shown,
+        warnings=warnings,
+        assumptions=assumptions,
+        **{"findings": None, "picture": None} | more,
+    )

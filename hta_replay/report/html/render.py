@@ -1,0 +1,104 @@
+"""Templates, and the tables that they are filled with. Whatever is filled in stays text."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from hta_replay.report.text import duration, printable, significant
+from hta_replay.trace.notices import count_of
+
+_LONGEST_TEXT = 1000
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    key: float | None = None  # what it sorts by, if not by its text
+    bar: Sequence[tuple[str, float]] = ()  # a style and a width in percent for each part
+    tip: str = ""
+    style: str = ""
+
+
+class Table(NamedTuple):
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    notes: Sequence[str] = ()
+
+
+class Grid(NamedTuple):
+    """A heat map. Each cell's `key` is its shade, from 0 to 1."""
+
+    corner: str
+    columns: Sequence[str]
+    labels: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    scale: tuple[str, str]
+    notes: Sequence[str] = ()
+
+
+class Missing(NamedTuple):
+    """In place of a part that the trace can't fill."""
+
+    reason: str
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def asset(name: str) -> Markup:
+    """One of our own style sheets or scripts."""
+    return Markup(render(name))
+
+
+def shortened(text: str, length: int) -> str:
+    text = printable(text[: length + 1])
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def label(text: object) -> Cell:
+    return Cell(str(text), style="text")
+
+
+def time_cell(microseconds: float | None) -> Cell:
+    return Cell(duration(microseconds), microseconds) if is_known(microseconds) else Cell("-")  # type: ignore[arg-type]
+
+
+def share_cell(percent: float | None) -> Cell:
+    return Cell(f"{percent:.1f}%", percent) if is_known(percent) else Cell("-")
+
+
+def count_cell(count: int) -> Cell:
+    return Cell(f"{count:,}", count)
+
+
+def is_known(value: float | None) -> bool:
+    return value is not None and not math.isnan(value)
+
+
+def left_out(shown: int, total: int, noun: str, which: str = "first") -> list[str]:
+    return [f"The {which} {shown:,} of {count_of(total, noun)}."] if shown < total else []
+
+
+def _as_text(value: object) -> object:
+    is_ours = isinstance(value, Markup) or not isinstance(value, str)
+    return value if is_ours else shortened(str(value), _LONGEST_TEXT)
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"duration": duration, "significant": significant}
+    environment.tests["missing"] = lambda value: isinstance(value, Missing)
+    environment.globals["asset"] = asset
+    return environment

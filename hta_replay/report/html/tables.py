@@ -1,0 +1,147 @@
+"""The tables of ranks, kernels, collectives and files, from the records of a summary."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import pandas as pd
+
+from hta_replay.report.html.render import (
+    Cell,
+    Missing,
+    Table,
+    count_cell,
+    label,
+    left_out,
+    share_cell,
+    shortened,
+    time_cell,
+)
+from hta_replay.report.summary import Summary, step_durations_us
+from hta_replay.report.text import byte_size, kernel_name, significant
+
+PARTS = ("compute", "exposed_comm", "memory", "idle")
+PART_HEADERS = tuple(part.replace("_", " ") for part in PARTS)
+_NAME_LENGTH = 300
+_KIND_STYLES = {"communication": "exposed_comm", "memory": "memory"}
+
+
+def rank_labels(ranks: Sequence[Summary]) -> list[str]:
+    several_runs = len({rank["run"] for rank in ranks}) > 1
+    return [f"{r['run']}:{r['rank']}" if several_runs else str(r["rank"]) for r in ranks]
+
+
+def part_cells(parts_us: Sequence[float], full_width_us: float) -> list[Cell]:
+    """A stacked bar of `PARTS`, and each one's share."""
+    total = sum(parts_us)
+    widths = [100 * part / (full_width_us or 1) for part in parts_us]
+    shares = (share_cell(100 * part / total if total else None) for part in parts_us)
+    return [Cell(key=total, bar=list(zip(PARTS, widths, strict=True)), style="wide"), *shares]
+
+
+def rank_table(ranks: Sequence[Summary], most: int) -> Table:
+    longest_us = max(rank["span_us"] for rank in ranks)
+    mixed = len({rank["basis"] for rank in ranks}) > 1
+    names, shown = rank_labels(ranks), _extremes(ranks, most)
+    rows = [
+        [
+            Cell(names[n] + " (host)" * (mixed and rank["basis"] == "host"), n, style="text"),
+            *part_cells([rank[f"{part}_us"] for part in PARTS], longest_us),
+            share_cell(rank["overlap_pct"] if rank["comm_us"] else None),
+            time_cell(rank["span_us"]),
+            time_cell(step_durations_us([rank]).median()),
+        ]
+        for n in shown
+        for rank in [ranks[n]]
+    ]
+    notes = left_out(len(shown), len(ranks), "rank", "most unusual")
+    if any(rank["basis"] == "host" for rank in ranks):
+        notes.append("Without device events, compute is host operators and comm is Gloo calls.")
+    first = "run:rank" if ":" in names[0] else "rank"
+    return Table((first, "", *PART_HEADERS, "comm hidden", "span", "median step"), rows, notes)
+
+
+def _extremes(ranks: Sequence[Summary], most: int) -> list[int]:
+    parts = pd.DataFrame(ranks)[[f"{part}_us" for part in PARTS]]
+    return sorted((parts - parts.median()).abs().sum(axis=1).nlargest(most).index)
+
+
+def name_cell(name: str) -> Cell:
+    shown = shortened(kernel_name(name), _NAME_LENGTH)
+    return Cell(shown, tip=shown, style="name")
+
+
+def kernel_table(kernels: Sequence[Summary], total: int = 0) -> Table | Missing:
+    if not kernels:
+        return Missing("The trace has no device events. Record it with ProfilerActivity.CUDA.")
+    largest = kernels[0]["share_pct"] or 1
+    rows = [
+        [
+            name_cell(each["name"]),
+            label(each["kind"]),
+            count_cell(each["count"]),
+            time_cell(each["mean_us"]),
+            time_cell(each["total_us"]),
+            share_cell(each["share_pct"]),
+            Cell(
+                key=each["share_pct"],
+                bar=[
+                    (_KIND_STYLES.get(each["kind"], "compute"), 100 * each["share_pct"] / largest)
+                ],
+            ),
+        ]
+        for each in kernels
+    ]
+    notes = left_out(len(rows), total, "name", "longest")
+    return Table(("name", "kind", "calls", "mean", "total", "share", ""), rows, notes)
+
+
+def collective_table(collectives: Sequence[Summary], total: int = 0) -> Table | Missing:
+    if not collectives:
+        return Missing("The trace has no communication kernels or Gloo calls.")
+    several_runs = len({each["run"] for each in collectives}) > 1
+    headers = ("operation", "ranks", "size", "calls", "transfer", "waiting", "total", "bus GB/s")
+    rows = [_collective_row(each, several_runs) for each in collectives]
+    remarks = {
+        "~ No group is recorded, so all ranks are assumed.": lambda c: c["group_assumed"],
+        "* From the operator's shapes.": lambda c: c["size_source"] == "operator_shapes",
+        "? record_shapes=True in the profiler records sizes, outside CUDA graphs.": (
+            lambda c: c["size_bytes"] is None
+        ),
+        "Where waiting is not known (one rank seen), transfer includes it.": (
+            lambda c: c["wait_us"] is None
+        ),
+    }
+    notes = [text for text, applies in remarks.items() if any(map(applies, collectives))]
+    return Table(headers, rows, [*left_out(len(rows), total, "kind", "longest"), *notes])
+
+
+def _collective_row(each: Summary, several_runs: bool) -> list[Cell]:
+    about, busbw = "~" * each["group_assumed"], each["busbw_gbps"]
+    from_shapes = "*" * (each["size_source"] == "operator_shapes")
+    return [
+        label(f"{each['run']}:" * several_runs + shortened(each["operation"], _NAME_LENGTH)),
+        Cell(f"{about}{each['group_size']:,}" if each["group_size"] else "?", each["group_size"]),
+        Cell(byte_size(each["size_bytes"]) + from_shapes, each["size_bytes"]),
+        count_cell(each["count"]),
+        *(time_cell(each[key]) for key in ("transfer_us", "wait_us", "total_us")),
+        Cell(about + significant(busbw), busbw) if busbw else Cell("-"),
+    ]
+
+
+def file_table(ranks: Sequence[Summary], most: int) -> Table:
+    rows = [
+        [
+            Cell(name, place, style="text"),
+            name_cell(PurePath(rank["file"]).name),
+            *(count_cell(rank[key]) for key in ("events", "device_events", "repaired")),
+            Cell(_dropped(rank), sum(rank["dropped"].values())),
+        ]
+        for place, (name, rank) in enumerate(zip(rank_labels(ranks)[:most], ranks, strict=False))
+    ]
+    headers = ("rank", "file", "events", "on the device", "repaired", "dropped")
+    return Table(headers, rows, left_out(len(rows), len(ranks), "rank"))
+
+
+def _dropped(rank: Summary) -> str:
+    reasons = (f"{n:,} {reason.replace('_', ' ')}" for reason, n in rank["dropped"].items() if n)
+    return ", ".join(reasons) or "0"
