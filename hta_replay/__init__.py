@@ -8,6 +8,8 @@ from hta_replay.errors import InputError, TraceWarning
 if TYPE_CHECKING:
     from hta_replay.analysis.annotation_times import annotation_times
     from hta_replay.analysis.breakdown import breakdown, gpu_hours
+    from hta_replay.analysis.collective_groups import collective_groups
+    from hta_replay.analysis.counters import counters
     from hta_replay.analysis.critical_path import critical_path
     from hta_replay.analysis.diff import diff
     from hta_replay.analysis.forward_backward import forward_backward
@@ -17,10 +19,16 @@ if TYPE_CHECKING:
     from hta_replay.analysis.kernel_sequences import kernel_sequences
     from hta_replay.analysis.launch_stats import launch_stats
     from hta_replay.analysis.memory_bandwidth import memory_bandwidth
+    from hta_replay.analysis.message_sizes import message_sizes
+    from hta_replay.analysis.operator_times import operator_times
     from hta_replay.analysis.overlap import overlap
+    from hta_replay.analysis.peak_memory import peak_memory
     from hta_replay.analysis.queue_length import queue_length
     from hta_replay.analysis.steps import iteration_times
     from hta_replay.analysis.stragglers import stragglers
+    from hta_replay.analysis.traffic_matrix import traffic_matrix
+    from hta_replay.archive.batch import batch
+    from hta_replay.archive.fleet import fleet
     from hta_replay.fabric.resolve import open_fabric
     from hta_replay.flows.simulation import simulate
     from hta_replay.flows.sweep import collective_times
@@ -39,11 +47,15 @@ __all__ = [
     "TraceWarning",
     "analyze",
     "annotation_times",
+    "batch",
     "breakdown",
+    "collective_groups",
     "collective_times",
+    "counters",
     "critical_path",
     "diff",
     "export_flows",
+    "fleet",
     "forward_backward",
     "gpu_hours",
     "host_device_io",
@@ -54,14 +66,18 @@ __all__ = [
     "launch_stats",
     "load",
     "memory_bandwidth",
+    "message_sizes",
     "open_fabric",
+    "operator_times",
     "overlap",
+    "peak_memory",
     "plot",
     "queue_length",
     "replay",
     "simulate",
     "stragglers",
     "sweep",
+    "traffic_matrix",
     "write_timeline",
 ]
 
@@ -70,11 +86,15 @@ _HOMES = {
     "Trace": "trace.model",
     "analyze": "report.summary",
     "annotation_times": "analysis.annotation_times",
+    "batch": "archive.batch",
     "breakdown": "analysis.breakdown",
+    "collective_groups": "analysis.collective_groups",
     "collective_times": "flows.sweep",
+    "counters": "analysis.counters",
     "critical_path": "analysis.critical_path",
     "diff": "analysis.diff",
     "export_flows": "predict.export.export",
+    "fleet": "archive.fleet",
     "forward_backward": "analysis.forward_backward",
     "gpu_hours": "analysis.breakdown",
     "host_device_io": "analysis.host_device_io",
@@ -85,14 +105,18 @@ _HOMES = {
     "launch_stats": "analysis.launch_stats",
     "load": "trace.load",
     "memory_bandwidth": "analysis.memory_bandwidth",
+    "message_sizes": "analysis.message_sizes",
     "open_fabric": "fabric.resolve",
+    "operator_times": "analysis.operator_times",
     "overlap": "analysis.overlap",
+    "peak_memory": "analysis.peak_memory",
     "plot": "report.catalogue",
     "queue_length": "analysis.queue_length",
     "replay": "predict.replay",
     "simulate": "flows.simulation",
     "stragglers": "analysis.stragglers",
     "sweep": "report.prediction",
+    "traffic_matrix": "analysis.traffic_matrix",
     "write_timeline": "report.timeline",
 }
 

@@ -10,12 +10,16 @@ from typing import Annotated
 import typer
 
 from hta_replay.cli.analyze import analyze
+from hta_replay.cli.batch import batch
 from hta_replay.cli.collective import collective
 from hta_replay.cli.diff import diff
 from hta_replay.cli.fabric import fabric
+from hta_replay.cli.fleet import fleet
 from hta_replay.cli.flows import flows
 from hta_replay.cli.output import checked_output, print_error
+from hta_replay.cli.placement import placement
 from hta_replay.cli.replay import replay
+from hta_replay.cli.save import save
 from hta_replay.cli.show import show
 from hta_replay.cli.simulate import simulate
 from hta_replay.errors import InputError, TraceWarning
@@ -35,6 +39,10 @@ app.command()(flows)
 app.command()(simulate)
 app.command()(fabric)
 app.command()(collective)
+app.command()(placement)
+app.command()(save)
+app.command()(batch)
+app.command()(fleet)
 
 
 def _print_version(asked: bool) -> None:

@@ -18,9 +18,10 @@ def analyze(
     parser: options.Parser = "batched",
     max_duration_us: options.MaxDuration = MAX_DURATION_US,
     kernel_kind: options.KernelKinds = None,
+    step_pattern: options.StepPattern = None,
 ) -> None:
     """Show where each rank's time went."""
-    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind)
+    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
     from hta_replay.report import summary, terminal
 
     print_summary(summary.analyze(trace, replay=not no_replay), terminal.analysis_screen, as_json)

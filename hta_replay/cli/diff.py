@@ -24,11 +24,13 @@ def diff(
     parser: options.Parser = "batched",
     max_duration_us: options.MaxDuration = MAX_DURATION_US,
     kernel_kind: options.KernelKinds = None,
+    step_pattern: options.StepPattern = None,
 ) -> None:
     """Show what explains the change in step time between two runs."""
     threshold_pct = None if threshold is None else _percent(threshold)
     traces = [
-        options.load_trace([path], parser, max_duration_us, kernel_kind) for path in (before, after)
+        options.load_trace([path], parser, max_duration_us, kernel_kind, step_pattern)
+        for path in (before, after)
     ]
     from hta_replay.analysis.diff import diff as compare
     from hta_replay.report.diff import diff_screen, summarize

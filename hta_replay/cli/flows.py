@@ -27,10 +27,11 @@ def flows(
     parser: options.Parser = "batched",
     max_duration_us: options.MaxDuration = MAX_DURATION_US,
     kernel_kind: options.KernelKinds = None,
+    step_pattern: options.StepPattern = None,
 ) -> None:
     """Write a trace as flow records, to replay on other fabrics."""
     check_output(output, [*paths, fabric])
-    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind)
+    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
     check_output(output, [process.file for process in trace.processes])
     from hta_replay.predict.export.export import export_flows
     from hta_replay.report.export_screen import export_screen

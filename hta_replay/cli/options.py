@@ -30,10 +30,18 @@ KernelKinds = Annotated[
         help=f"Count kernels with REGEX in their name as {'|'.join(_KERNEL_KINDS)}. Repeatable.",
     ),
 ]
+StepPattern = Annotated[
+    str | None,
+    typer.Option(metavar="REGEX", help="Take the host events with REGEX in their name as steps."),
+]
 
 
 def load_trace(
-    paths: list[str], parser: ParserName, max_duration_us: float, kernel_kinds: list[str] | None
+    paths: list[str],
+    parser: ParserName,
+    max_duration_us: float,
+    kernel_kinds: list[str] | None,
+    step_pattern: str | None = None,
 ) -> "Trace":
     kinds = dict(
         pattern_and_value(text, "--kernel-kind", "my_gather=communication")
@@ -45,21 +53,32 @@ def load_trace(
             raise typer.BadParameter(problem, param_hint="--kernel-kind")
     if not max_duration_us > 0:
         raise typer.BadParameter("It must be above 0.", param_hint="--max-duration-us")
+    _check_pattern(step_pattern or "", "--step-pattern")
     from hta_replay.trace.load import load
 
-    return load(paths, parser=parser, max_duration_us=max_duration_us, kernel_kinds=kinds)
+    return load(
+        paths,
+        parser=parser,
+        max_duration_us=max_duration_us,
+        kernel_kinds=kinds,
+        step_pattern=step_pattern,
+    )
 
 
 def pattern_and_value(text: str, option: str, example: str) -> tuple[str, str]:
     pattern, equals, value = text.rpartition("=")
     if not equals or not pattern:
         raise typer.BadParameter(f"{text!r} is not like {example!r}.", param_hint=option)
+    _check_pattern(re.sub(r"^(kernel|op):(?!:)", "", pattern), option)
+    return pattern, value.strip()
+
+
+def _check_pattern(pattern: str, option: str) -> None:
     try:
-        re.compile(re.sub(r"^(kernel|op):(?!:)", "", pattern))
+        re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         problem = f"{pattern!r} is not a regular expression: {error}."
         raise typer.BadParameter(problem, param_hint=option) from error
-    return pattern, value.strip()
 
 
 def factor(text: str, option: str, endless: bool = False) -> float:

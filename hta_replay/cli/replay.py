@@ -62,6 +62,7 @@ def replay(
     parser: options.Parser = "batched",
     max_duration_us: options.MaxDuration = MAX_DURATION_US,
     kernel_kind: options.KernelKinds = None,
+    step_pattern: options.StepPattern = None,
 ) -> None:
     """Predict the step time after a change.
 
@@ -87,7 +88,7 @@ def replay(
     points = combinations(changes)
     if timeline and len(points) > 1:
         raise typer.BadParameter("It holds one prediction, not a sweep.", param_hint="--timeline")
-    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind)
+    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
     inputs = [*(process.file for process in trace.processes), recorded_on, *(fabric or [])]
     check_output(timeline, inputs)
     check_output(plot, [*inputs, timeline])

@@ -53,6 +53,7 @@ def show(
     parser: options.Parser = "batched",
     max_duration_us: options.MaxDuration = MAX_DURATION_US,
     kernel_kind: options.KernelKinds = None,
+    step_pattern: options.StepPattern = None,
 ) -> None:
     """Show one analysis as a table, CSV, JSON or plot."""
     if name is None:
@@ -66,7 +67,7 @@ def show(
     check_image(plot, "--plot")
     check_output(plot, paths)
     keywords = _keywords(analysis, by_step, step, operator)
-    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind)
+    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
     with warnings.catch_warnings(record=True, action="always", category=TraceWarning) as issued:
         frame = analysis.function(trace, **keywords)
     frame = _only(_only(frame, "rank", rank), "step", None if "step" in keywords else step)

@@ -20,7 +20,8 @@ def check_ranks(jobs: Sequence[Job], what_if: WhatIf) -> None:
         )
     if what_if.no_stragglers and all(len(job.run.processes) < 2 for job in jobs):
         raise InputError("One rank's trace can't show a straggler. Load all ranks of the job.")
-    if any(events.process.projected_to for job in jobs for events in job.run.processes):
+    projected = any(events.process.projected_to for job in jobs for events in job.run.processes)
+    if projected and (what_if.uses_model or what_if.changes_bandwidth):
         raise InputError("This trace is a projection. Ask all changes of the measured one at once.")
 
 

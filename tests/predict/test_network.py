@@ -111,6 +111,13 @@ def test_another_world_size_on_one_host(four_ranks, ranks):
     assert hr.gpu_hours(predicted) == pytest.approx(ranks * span_us / 3600e6)
 
 
+def test_a_projection_can_be_analyzed_but_not_moved_to_another_network(four_ranks):
+    projection = hr.replay(four_ranks, world_size=64)
+    assert hr.analyze(projection)["replay"]["error_pct"] == pytest.approx(0, abs=1e-3)
+    with pytest.raises(hr.InputError, match="is a projection"):
+        hr.replay(projection, bandwidth=2)
+
+
 def test_a_world_of_one_has_no_transfers(four_ranks):
     assert hr.breakdown(hr.replay(four_ranks, world_size=1))["comm_us"].tolist() == [0]
 

@@ -1,0 +1,1 @@
+"""Batch runs over archives of traces, and statistics of a fleet."""

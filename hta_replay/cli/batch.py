@@ -1,0 +1,5 @@
+"""`hta-replay batch`."""
+
+
+def batch() -> None:
+    raise NotImplementedError

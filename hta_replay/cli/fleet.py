@@ -1,0 +1,5 @@
+"""`hta-replay fleet`."""
+
+
+def fleet() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`hta-replay placement`."""
+
+
+def placement() -> None:
+    raise NotImplementedError

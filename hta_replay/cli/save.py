@@ -1,0 +1,5 @@
+"""`hta-replay save`."""
+
+
+def save() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Inference serving: recipes, vLLM launches and expert traffic."""
