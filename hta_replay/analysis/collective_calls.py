@@ -63,7 +63,7 @@ def calls_of(run: Collectives, by_step: bool) -> pd.DataFrame:
 
 
 def summed(calls: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
-    """`count`, `total_bytes`, `transfer_us`, `wait_us` and `busbw_gbps` for each value of `keys`."""
+    """`count`, `total_bytes`, `transfer_us`, `wait_us` and `busbw_gbps` by `keys`."""
     alike = calls.groupby(list(keys))
     sums = alike[["size_bytes", "transfer_us", "wait_us", "bus_bytes", "bus_us"]].sum(min_count=1)
     sums.insert(0, "count", alike.size())

@@ -50,15 +50,20 @@ def operator_times(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
     return totals.sort_values([*keys, "device_us"], ascending=ascending, ignore_index=True)
 
 
+def operator_around(events: ProcessEvents, calls: Ints) -> Ints:
+    """The row of the innermost operator that made each call (-1 is allowed), or -1."""
+    # PyTorch wraps each collective in this record, which says less than the operator around it.
+    operators = events.named(lambda name: name != "record_param_comms", Kind.OPERATOR)
+    spans = events.thread(operators), events.start[operators], events.end(operators)
+    place = innermost(*spans, events.thread(calls), events.start[calls])
+    return np.where(calls >= 0, pick(operators, place), -1)
+
+
 def _launched(trace: Trace, events: ProcessEvents, by_step: bool) -> pd.DataFrame:
     """Each device event, with codes for its operator's name and shapes."""
     work = device_work(events)
     launch = call_with(events, events.correlation[work])
-    # PyTorch wraps each collective in this record, which says less than the operator around it.
-    operators = events.named(lambda name: name != "record_param_comms", Kind.OPERATOR)
-    spans = events.thread(operators), events.start[operators], events.end(operators)
-    place = innermost(*spans, events.thread(launch), events.start[launch])
-    operator = np.where(launch >= 0, pick(operators, place), -1)
+    operator = operator_around(events, launch)
     in_graph = events.name_is(launch, lambda name: "GraphLaunch" in name)
     named = events.name[operator].astype(np.int64) + len(_WITHOUT_OPERATOR)
 

@@ -28,6 +28,10 @@ def _number(about: str) -> Any:
     return typer.Option(metavar="N", min=0, help=about, show_default=False)
 
 
+def _flag(name: str, about: str) -> Any:
+    return typer.Option(name, help=about)
+
+
 def show(
     name: Annotated[
         str | None, typer.Argument(metavar="ANALYSIS", help="Leave it out to list them.")
@@ -36,17 +40,20 @@ def show(
         list[str] | None, typer.Argument(metavar="PATH", help="Trace files, folders or globs.")
     ] = None,
     as_json: options.Json = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV instead of a table.")] = False,
+    as_csv: Annotated[bool, _flag("--csv", "Print CSV instead of a table.")] = False,
     plot: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Also draw it, as .png, .svg or .pdf.", readable=False),
     ] = None,
-    by_step: Annotated[bool, typer.Option("--by-step", help="Give each step its rows.")] = False,
+    by_step: Annotated[bool, _flag("--by-step", "Give each step its rows.")] = False,
     step: Annotated[int | None, _number("Only this step.")] = None,
-    rank: Annotated[int | None, _number("Only this rank's rows.")] = None,
+    rank: Annotated[int | None, _number("Only this rank's rows, or the path to it.")] = None,
+    detail: Annotated[bool, _flag("--detail", "Give each launch, gap or call its row.")] = False,
+    by_name: Annotated[bool, _flag("--by-name", "For critical-path: split it by name.")] = False,
     operator: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For kernel-sequences: whose kernels.")
+        str | None, typer.Option(metavar="REGEX", help="For kernel-sequences: whose kernels.")
     ] = None,
+    min_length: Annotated[int | None, _number("For kernel-sequences: the fewest kernels.")] = None,
     top: Annotated[
         int | None, _number(f"Print only the first N rows; 0 for all. A table has {_MOST_ROWS}.")
     ] = None,
@@ -66,11 +73,19 @@ def show(
         raise typer.BadParameter("Choose either it or --json.", param_hint="--csv")
     check_image(plot, "--plot")
     check_output(plot, paths)
-    keywords = _keywords(analysis, by_step, step, operator)
+    keywords = _keywords(
+        analysis,
+        rank,
+        by_step=by_step or step is not None,
+        detail=detail,
+        by_name=by_name,
+        operator=operator,
+        min_length=min_length,
+    )
     trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
     with warnings.catch_warnings(record=True, action="always", category=TraceWarning) as issued:
         frame = analysis.function(trace, **keywords)
-    frame = _only(_only(frame, "rank", rank), "step", None if "step" in keywords else step)
+    frame = _only(_only(frame, "rank", None if "rank" in keywords else rank), "step", step)
     if plot:
         from hta_replay.report.frame_files import save_plot
 
@@ -81,38 +96,31 @@ def show(
 
 def _listing() -> str:
     width = max(map(len, CATALOGUE))
-    rows = [f"  {n.replace('_', '-'):<{width}}  {each.about}" for n, each in CATALOGUE.items()]
+    rows = [f"  {_dashed(n):<{width}}  {each.about}" for n, each in CATALOGUE.items()]
     return "\n".join(["hta-replay show ANALYSIS PATH..., where ANALYSIS is one of", "", *rows])
 
 
 def _named(name: str) -> Analysis:
-    if analysis := CATALOGUE.get(name.lower().replace("-", "_")):
+    if analysis := CATALOGUE.get(name.strip().lower().replace("-", "_")):
         return analysis
     print(f"error: There is no analysis '{printable(name)}'.\n\n{_listing()}", file=sys.stderr)
     raise typer.Exit(2)
 
 
-def _keywords(
-    analysis: Analysis, by_step: bool, step: int | None, operator: str | None
-) -> dict[str, Any]:
-    taken = dict(inspect.signature(analysis.function).parameters)
-    del taken["trace"]
-    if step is not None and "step" not in taken:
-        by_step, step = True, None  # the others' rows are dropped afterwards
-    always_by_step = "step" in analysis.columns.split() and "by_step" not in taken
-    given = {
-        "by_step": (by_step and not always_by_step) or None,
-        "step": step,
-        "operator": operator,
-    }
-    name = analysis.name.replace("_", "-")
-    for keyword, value in given.items():
-        flag = "--by-step or --step" if keyword == "by_step" else f"--{keyword}"
-        if value is not None and keyword not in taken:
-            raise typer.BadParameter(f"{name} has no use for it.", param_hint=flag)
-        if value is None and keyword in taken and taken[keyword].default is inspect.Parameter.empty:
-            raise typer.BadParameter(f"{name} needs it.", param_hint=flag)
-    return {keyword: value for keyword, value in given.items() if value is not None}
+def _keywords(analysis: Analysis, rank: int | None, **flags: Any) -> dict[str, Any]:
+    """The flags that were given, as the function's keywords."""
+    taken = inspect.signature(analysis.function).parameters
+    given = {key: value for key, value in flags.items() if value is not None and value is not False}
+    if "step" in analysis.columns.split():
+        given.pop("by_step", None)  # it is always by step
+    for keyword in given.keys() - taken.keys():
+        problem = f"{analysis.name} has no use for it."
+        raise typer.BadParameter(_dashed(problem), param_hint=_dashed(f"--{keyword}"))
+    return given | {"rank": rank} if "rank" in taken else given
+
+
+def _dashed(name: str) -> str:
+    return name.replace("_", "-")
 
 
 def _only(frame: "pd.DataFrame", column: str, number: int | None) -> "pd.DataFrame":
@@ -120,9 +128,8 @@ def _only(frame: "pd.DataFrame", column: str, number: int | None) -> "pd.DataFra
         return frame
     present = sorted(set(frame[column].dropna().tolist()) - {-1}) if column in frame else []
     if number not in present:
-        listed = ", ".join(map(str, present[:_MOST_LISTED])) + ", ..." * bool(
-            present[_MOST_LISTED:]
-        )
+        listed = ", ".join(map(str, present[:_MOST_LISTED]))
+        listed += ", ..." * (len(present) > _MOST_LISTED)
         raise InputError(f"No row has {column} {number}. The {column}s are: {listed or 'none'}.")
     return frame[frame[column] == number]
 

@@ -33,7 +33,129 @@ class Analysis(NamedTuple):
 
 
 _ANALYSES = [
-    Analysis("iteration_times", "analysis.steps", "how long each step took", "step duration_us"),
+    Analysis(
+        "breakdown",
+        "analysis.breakdown",
+        "compute, exposed communication, memory and idle",
+        "span_us compute_us exposed_comm_us memory_us idle_us",
+    ),
+    Analysis(
+        "iteration_times",
+        "analysis.steps:step_table",
+        "how long each step took",
+        "step duration_us",
+    ),
+    Analysis(
+        "gpu_hours",
+        "analysis.gpu_hours:gpu_hours_by_rank",
+        "GPU hours, busy and idle",
+        "gpu_hours busy_hours idle_hours",
+    ),
+    Analysis(
+        "kernel_breakdown",
+        "analysis.kernel_breakdown",
+        "device time by kernel",
+        "name count total_us share_pct mean_us kind",
+    ),
+    Analysis(
+        "overlap",
+        "analysis.overlap",
+        "how much communication runs beside compute",
+        "comm_us hidden_us exposed_us overlap_pct waiting_us",
+    ),
+    Analysis(
+        "idle_time", "analysis.idle_time", "why each stream stood idle", "stream cause idle_us"
+    ),
+    Analysis(
+        "launch_stats",
+        "analysis.launch_stats",
+        "what launches cost the host, and their delays",
+        "call host_us device_us",
+    ),
+    Analysis(
+        "queue_length",
+        "analysis.queue_length",
+        "launched work that waits to start, by stream",
+        "stream mean_length",
+    ),
+    Analysis(
+        "memory_bandwidth",
+        "analysis.memory_bandwidth",
+        "how fast copies and memsets moved their bytes",
+        "direction size_bytes mean_gbps max_gbps",
+    ),
+    Analysis(
+        "host_device_io",
+        "analysis.host_device_io",
+        "what copies between host and device cost",
+        "direction host_memory size_bytes exposed_us host_us",
+    ),
+    Analysis(
+        "annotation_times",
+        "analysis.annotation_times",
+        "host and device time under each annotation",
+        "name count host_us device_us comm_us",
+    ),
+    Analysis(
+        "forward_backward",
+        "analysis.forward_backward",
+        "forward pass, backward pass and optimizer",
+        "phase host_us device_us share_pct",
+    ),
+    Analysis(
+        "kernel_sequences",
+        "analysis.kernel_sequences",
+        "series of kernels that operators launch often",
+        "operator count length device_us kernels",
+    ),
+    Analysis(
+        "stragglers",
+        "analysis.stragglers",
+        "who arrives last at collectives, and who waits",
+        "last late_us wait_us caused_wait_us",
+    ),
+    Analysis(
+        "critical_path",
+        "analysis.critical_path",
+        "what the end had to wait for, across ranks",
+        "cause time_us end_rank",
+    ),
+    Analysis(
+        "operator_times",
+        "analysis.operator_times",
+        "device time by the operator and shapes that launched it",
+        "operator device_us share_pct calls input_dims",
+    ),
+    Analysis(
+        "collective_groups",
+        "analysis.collective_groups",
+        "bus bandwidth and waiting, by process group",
+        "group operation count transfer_us wait_us busbw_gbps group_size",
+    ),
+    Analysis(
+        "message_sizes",
+        "analysis.message_sizes",
+        "the sizes of collectives, and how fast each moved",
+        "operation up_to_bytes count transfer_us busbw_gbps",
+    ),
+    Analysis(
+        "traffic_matrix",
+        "analysis.traffic_matrix",
+        "bytes that each rank sends to each other",
+        "peer sent_bytes recorded_bytes",
+    ),
+    Analysis(
+        "peak_memory",
+        "analysis.peak_memory",
+        "the most that PyTorch's allocators held",
+        "device allocated_bytes reserved_bytes",
+    ),
+    Analysis(
+        "counters",
+        "analysis.counters",
+        "CUPTI's hardware counters, by kernel and operator",
+        "counter operator kernel total mean launches",
+    ),
 ]
 CATALOGUE = {analysis.name: analysis for analysis in _ANALYSES}
 
