@@ -6,6 +6,7 @@ import numpy as np
 
 from hta_replay.analysis.pace import device_step_us
 from hta_replay.predict.job import Job
+from hta_replay.predict.network.fit import LATENCY_BOUND_BYTES
 from hta_replay.predict.network.prices import SCOPE_NAMES
 from hta_replay.predict.network.unpriced import unpriced_share
 from hta_replay.predict.scenario import Scenario
@@ -13,10 +14,12 @@ from hta_replay.predict.what_if import Scaling, WhatIf
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import device_work, step_marks
 from hta_replay.trace.model import Trace, events_by_process
+from hta_replay.trace.notices import count_of
 
 _NOTABLE_SHARE = 0.05
 _NOTABLE_LAG = 0.02  # of a step
 _LEAST_LIKELY_EFFICIENCY = 0.4
+_MOST_LIKELY_EFFICIENCY = 1.5
 
 
 def about_question(
@@ -28,6 +31,8 @@ def about_question(
         what_if.changes_bandwidth or what_if.uses_model
     ):
         yield "The trace has no collectives, so the network changes nothing."
+    if measured.assumptions:
+        yield "The input is itself a prediction, so the figures called measured are predicted."
     if len(jobs) > 1:
         yield f"The step time is the median over {len(jobs)} runs. Load one run to get its own."
     if not what_if.changes_nothing and _steps_miss_the_change(measured, predicted):
@@ -46,6 +51,7 @@ def about_run(scenario: Scenario, what_if: WhatIf) -> Iterator[str]:
         yield from scenario.target.fabric.notices
     if not what_if.changes_nothing:
         yield from _about_unexplained(job)
+        yield from _about_unseen_stages(job)
     if job.graph.unknown_waits and (scenario.transfers.ratio > 1).any():
         yield (
             f"Nothing in the trace shows which work needs {job.graph.unknown_waits:,} of its "
@@ -53,6 +59,8 @@ def about_run(scenario: Scenario, what_if: WhatIf) -> Iterator[str]:
         )
     if scenario.target.prices is not job.calibration.prices:
         yield from _about_fit(job)
+    if scenario.target.prices is not job.calibration.prices or len(set(scenario.target.speed)) > 1:
+        yield from _about_impossible_speed(job)
     if what_if.uses_model and (share := unpriced_share(job.run, job.calibration)) > _NOTABLE_SHARE:
         yield f"{share:.0%} of the transfer time is in collectives that the model can't price."
 
@@ -79,6 +87,30 @@ def _about_fit(job: Job) -> Iterator[str]:
                 f"fabric, {calibration.fabric.name}, would give, and on such links the "
                 "prediction keeps that share. If the job ran on another, say --recorded-on."
             )
+
+
+def _about_impossible_speed(job: Job) -> Iterator[str]:
+    """It matters only to a change that tells one kind of link from another."""
+    calibration, prices = job.calibration, job.calibration.prices
+    large = prices.known & (prices.size_bytes >= LATENCY_BOUND_BYTES)
+    quick = large & (prices.slowest_ns > _MOST_LIKELY_EFFICIENCY * calibration.service.alone_ns)
+    if quick.any():
+        yield (
+            f"{count_of(int(quick.sum()), 'collective')} ran faster than the links of "
+            f"{calibration.fabric.name} allow, so the fabric or the group is not the one assumed, "
+            "and the change may reach other links than predicted. --recorded-on names the fabric."
+        )
+
+
+def _about_unseen_stages(job: Job) -> Iterator[str]:
+    table, graph = job.run.table, job.graph
+    length = (graph.start_ns + graph.duration_ns).max(initial=1)
+    if table["unseen_wait_ns"].sum() > _NOTABLE_LAG * length:
+        yield (
+            f"{count_of(int(table['unseen_wait_ns'].gt(0).sum()), 'transfer')} waited for a "
+            "pipeline stage that was not loaded. Those waits keep their length whatever changes, "
+            "so the prediction can be far off. Load a rank of every stage."
+        )
 
 
 def _about_unexplained(job: Job) -> Iterator[str]:

@@ -10,6 +10,7 @@ from hta_replay.predict.host_time import ThreadWork, scaled_threads
 from hta_replay.predict.job import Job
 from hta_replay.predict.network.target import Target, target_of
 from hta_replay.predict.network.transfers import Transfers, predict_transfers
+from hta_replay.predict.tails import predict_tails
 from hta_replay.predict.what_if import WhatIf
 from hta_replay.trace.links import device_work
 
@@ -38,7 +39,8 @@ def scenario_of(job: Job, what_if: WhatIf) -> Scenario:
     """All of the what-if but `no_stragglers` and `no_launch_overhead`, which edit a scenario."""
     run, graph = job.run, job.graph
     target = target_of(run, job.calibration, what_if)
-    transfers = predict_transfers(run, job.calibration, target, what_if.comm == "modelled")
+    modelled = what_if.comm == "modelled"
+    transfers = predict_transfers(run, job.calibration, target, modelled)
     factor = np.ones(len(graph.duration_ns))
     threads = []
     for events, tasks in zip(run.processes, graph.processes, strict=True):
@@ -50,7 +52,8 @@ def scenario_of(job: Job, what_if: WhatIf) -> Scenario:
     np.maximum.at(by_name, run.calls["collective"], factor[graph.call_end_task])
 
     duration = np.multiply(factor, graph.duration_ns, dtype=np.float64)
-    duration[graph.call_end_task] = factor[graph.call_end_task] * _tails(job, transfers, what_if)
+    tails = predict_tails(job, transfers, modelled)
+    duration[graph.call_end_task] = factor[graph.call_end_task] * tails
     for work in (work for own in threads for work in own):
         scaled = np.diff(work.work_ns[work.cut_knot], prepend=0)
         duration[work.cut_task] = np.where(graph.duration_ns[work.cut_task] > 0, scaled, 0)
@@ -61,19 +64,6 @@ def scenario_of(job: Job, what_if: WhatIf) -> Scenario:
     present = _present(job, target)
     kept = _edges_among(job, present)
     return Scenario(job, target, transfers, threads, present, duration, delay, kept, by_name)
-
-
-def _tails(job: Job, transfers: Transfers, what_if: WhatIf) -> Floats:
-    """What each call takes after its collective's first end: like a stall, it never grows."""
-    calls, known = job.run.calls, job.calibration.prices.known
-    collective, waits = calls["collective"].to_numpy(), calls["waits"].to_numpy()
-    measured = job.graph.duration_ns[job.graph.call_end_task].astype(np.float64)
-    if what_if.comm == "modelled":
-        family = np.where(waits, job.calibration.family[collective], -1)
-        usual = calls.assign(tail=measured).groupby(family)["tail"].transform("median")
-        measured = np.where(family >= 0, usual, measured)
-    ratio = transfers.ratio[collective]
-    return measured * np.where(waits & known[collective], np.minimum(ratio, 1), ratio)
 
 
 def _present(job: Job, target: Target) -> Flags:
