@@ -193,7 +193,7 @@ HEALTHY = {
 
 def findings_of(job: Training, folder: Path) -> list[dict[str, Any]]:
     job.script().write(folder)
-    return list(hr.analyze(hr.load(folder))["findings"])
+    return list(hr.analyze(hr.load(folder, workers=1))["findings"])
 
 
 def _rows(folder: Path) -> Iterator[list[str]]:

@@ -1,0 +1,39 @@
+"""Findings against the truth: the same job generated again without its problem."""
+
+from dataclasses import replace
+
+import pytest
+
+import hta_replay as hr
+from benchmarks.planted_findings import EVERY_RANK, HEALTHY, PLANTED, Training, findings_of
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_the_planted_problem_is_the_only_finding_and_saves_what_it_cost(tmp_path, name):
+    planted = PLANTED[name]
+    (found,) = findings_of(planted.ill, tmp_path)
+    assert (found["kind"], found["rank"]) == (planted.kind, planted.rank)
+    assert found["saves_us"] == pytest.approx(planted.true_saving_us(), rel=0.05)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_job_has_none(tmp_path, name):
+    assert findings_of(HEALTHY[name], tmp_path) == []
+
+
+def test_two_problems_come_in_the_order_of_their_cost(tmp_path):
+    job = replace(Training(), loader_us={EVERY_RANK: 4000}, slowdown={1: 1.5})
+    assert [found["kind"] for found in findings_of(job, tmp_path)] == ["straggler", "input"]
+
+
+def test_the_evidence_names_the_slow_kernel(tmp_path):
+    (found,) = findings_of(PLANTED["one slow kernel"].ill, tmp_path)
+    assert "gemm_bwd" in found["evidence"]
+
+
+@pytest.mark.parametrize("folder", ["nanogpt_h100_8rank", "torchrec_v100_4rank"])
+def test_real_findings_together_save_less_than_a_step(shared, folder):
+    findings = hr.analyze(hr.load(shared / "traces" / folder))["findings"]
+    savings = [found["saves_pct"] for found in findings]
+    assert savings == sorted(savings, reverse=True)
+    assert 0 < sum(savings) < 100
