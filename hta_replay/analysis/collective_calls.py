@@ -13,8 +13,8 @@ from hta_replay.trace.links import step_of
 from hta_replay.trace.model import Trace
 
 HOW_TO_RECORD_SIZES = (
-    "Record with record_shapes=True and ProfilerActivity.CPU; collectives inside CUDA graphs, "
-    "and those that bypass torch.distributed, have no sizes even then."
+    "Record with record_shapes=True and ProfilerActivity.CPU. Even then, collectives have no size "
+    "if launched before the recording, in a CUDA graph or without torch.distributed."
 )
 
 
@@ -32,7 +32,7 @@ def matched_runs(trace: Trace) -> list[Collectives]:
 
 
 def calls_of(run: Collectives, by_step: bool) -> pd.DataFrame:
-    """`run.calls` with times, and with their `step` if asked for: then only those in a step.
+    """`run.calls` with times, and with their `step` if asked for.
 
     `bus_bytes` over `bus_us` is the bus bandwidth; both are NaN where it can't be told.
     """
@@ -59,7 +59,7 @@ def calls_of(run: Collectives, by_step: bool) -> pd.DataFrame:
     for events in run.processes:
         if (own := places.get(events.index)) is not None:
             step[own] = step_of(events, rows[own])
-    return calls.assign(step=step)[step >= 0]
+    return calls.assign(step=step)
 
 
 def summed(calls: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:

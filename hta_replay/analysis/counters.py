@@ -40,8 +40,6 @@ def counters(trace: Trace, *, by_step: bool = False, detail: bool = False) -> pd
             "profiler_measure_per_kernel=True), on a PyTorch built with CUPTI's range profiler."
         )
     readings = pd.concat([_readings(events, values) for events, values in found])
-    if by_step:
-        readings = readings[readings["step"] >= 0]
     table = readings.groupby(
         [*keys, "counter", *["event"] * detail, "operator", "kernel"], as_index=False, dropna=False
     ).agg(launches=("value", "size"), total=("value", "sum"), mean=("value", "mean"))
@@ -65,7 +63,7 @@ def _readings(events: ProcessEvents, values: pd.DataFrame) -> pd.DataFrame:
     about = {
         "run": events.process.run,
         "rank": events.process.rank,
-        "step": step_of(events, launch),
+        "step": np.where(launch >= 0, step_of(events, launch), -1),
         "event": events.rows.start + rows,
         "operator": events.names.array.take(operator, allow_fill=True),
         "kernel": events.names.array.take(events.name[rows]),

@@ -13,8 +13,8 @@ _US_PER_HOUR = 3600e6
 def gpu_hours_by_rank(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
     """A row for each rank: `gpu_hours`, of which `busy_hours` and `idle_hours`.
 
-    Each counts for the `gpus` that the rank stands for, which is 1 except after a replay at another
-    world size. Without `by_step`, the rows add up to `gpu_hours(trace)`.
+    They are its `span_us` times the `gpus` that it stands for, which is 1 except after a replay at
+    another world size. Without `by_step`, the rows add up to `gpu_hours(trace)`.
     """
     keys = rank_keys(trace, by_step)
     times = breakdown(trace, by_step=True) if by_step else breakdown(trace)
@@ -30,4 +30,5 @@ def gpu_hours_by_rank(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
         gpu_hours=times["span_us"] * weight,
         busy_hours=times["busy_us"] * weight,
         idle_hours=times["idle_us"] * weight,
+        span_us=times["span_us"].where(times["basis"] == "device"),
     )

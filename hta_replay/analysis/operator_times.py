@@ -81,4 +81,4 @@ def _launched(trace: Trace, events: ProcessEvents, by_step: bool) -> pd.DataFram
             "ns": events.duration[work],
         }
     )
-    return launched.assign(step=step_of(events, work)).query("step >= 0") if by_step else launched
+    return launched.assign(step=step_of(events, work)) if by_step else launched

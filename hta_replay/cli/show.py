@@ -160,5 +160,5 @@ def _print(
         "warnings": notices,
     }
     most_rows, width = _MOST_ROWS if top is None else top, shutil.get_terminal_size().columns
-    screen = frame_screen(frame, analysis.columns.split(), most_rows, width)
+    screen = frame_screen(frame, analysis.columns_in(frame), most_rows, width)
     print_summary(summary, lambda _: screen, as_json)

@@ -23,6 +23,12 @@ class Analysis(NamedTuple):
     # Columns that it always has, and no other analysis has all of. A narrow screen keeps them
     # first, in this order, after `run`, `rank` and `step`.
     columns: str
+    detail_columns: str = ""  # in their place with `detail=True`, where they differ
+
+    def columns_in(self, frame: "pd.DataFrame") -> list[str]:
+        """Those that mark the frame as its result; none if it is not."""
+        forms = self.columns.split(), self.detail_columns.split()
+        return next((form for form in forms if set(form) <= set(frame.columns)), [])
 
     @property
     def function(self) -> Callable[..., "pd.DataFrame"]:
@@ -77,12 +83,14 @@ _ANALYSES = [
         "analysis.queue_length",
         "launched work that waits to start, by stream",
         "stream mean_length",
+        "stream start_us length",
     ),
     Analysis(
         "memory_bandwidth",
         "analysis.memory_bandwidth",
         "how fast copies and memsets moved their bytes",
         "direction size_bytes mean_gbps max_gbps",
+        "direction start_us size_bytes bandwidth_gbps",
     ),
     Analysis(
         "host_device_io",
@@ -163,19 +171,22 @@ CATALOGUE = {analysis.name: analysis for analysis in _ANALYSES}
 def plot(frame: "pd.DataFrame", analysis: str | None = None) -> "Figure":
     """The picture of an analysis's result, or of some of its rows.
 
-    The columns tell which analysis it is, unless `analysis` names it.
+    The columns tell which analysis it is, unless `analysis` names it. Of a result by step, what
+    lies outside all steps is not drawn.
     """
     if not hasattr(frame, "columns"):
         raise InputError(f"plot takes the DataFrame of an analysis, not a {type(frame).__name__}.")
-    fitting = [each for each in _ANALYSES if set(each.columns.split()) <= set(frame.columns)]
+    fitting = [each for each in _ANALYSES if each.columns_in(frame)]
     named = [each for each in fitting if not analysis or each.name == analysis.replace("-", "_")]
     if not named:
         raise InputError(
             f"The frame lacks the columns of {analysis or 'every analysis'}. "
             f"Pass the result of one of {', '.join(CATALOGUE)}, with all its columns."
         )
+    if "step" in frame and (frame["step"] >= 0).any():
+        frame = frame[frame["step"] >= 0]
     if frame.empty:
         raise InputError("There are no rows to plot.")
-    name = max(named, key=lambda each: len(each.columns.split())).name
+    name = max(named, key=lambda each: len(each.columns_in(frame))).name
     figure: Figure = import_module(f"hta_replay.report.plots.{name}").draw(frame)
     return figure

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from hta_replay.errors import writing
 from hta_replay.flows.spreadsheet import as_plain_text
 from hta_replay.report.catalogue import plot
 from hta_replay.report.text import printable
+from hta_replay.whole_file import whole_file
 
 
 def json_rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
@@ -39,6 +39,6 @@ def _safe(texts: pd.Index) -> list[str]:
 
 
 def save_plot(frame: pd.DataFrame, analysis: str, path: Path) -> None:
-    with warnings.catch_warnings(), writing(path):
+    with warnings.catch_warnings(), whole_file(path) as draft:
         warnings.filterwarnings("ignore", r"Glyph \d+ .*missing")
-        plot(frame, analysis).savefig(path)
+        plot(frame, analysis).savefig(draft)

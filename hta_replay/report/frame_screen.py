@@ -9,7 +9,14 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hta_replay.report.text import byte_size, duration, kernel_name, printable, significant
+from hta_replay.report.text import (
+    byte_size,
+    duration,
+    kernel_name,
+    power_of_two,
+    printable,
+    significant,
+)
 from hta_replay.report.widgets import assumption_list
 
 _KEYS = ("run", "rank", "step")
@@ -51,6 +58,8 @@ def frame_screen(
     yield _table([column for column in columns if column.name in widths], widths)
     cut = [f"The first {len(shown):,} of {len(frame):,} rows; --top 0 shows all."]
     notes = cut if len(shown) < len(frame) else []
+    if "gpu_hours" in frame:
+        notes.insert(0, f"{significant(frame['gpu_hours'].sum())} GPU hours in all.")
     if left_out := [column.name for column in columns if column.name not in widths]:
         notes.append(f"--csv and --json also have {printable(', '.join(left_out))}.")
     if notes:
@@ -65,6 +74,8 @@ def _column(name: str, values: pd.Series) -> _Column:
     if is_text or unit not in _UNITS or not words:
         words.append("GB/s" if unit == "gbps" else unit)
     cells = [_cell(value, unit, name in _KEYS) for value in values.tolist()]
+    if name == "up_to_bytes":
+        cells = list(map(power_of_two, values))
     return _Column(name, printable(" ".join(words)), cells, is_text)
 
 
@@ -102,11 +113,18 @@ def _widths(columns: Sequence[_Column], first: Sequence[str], width: int) -> dic
     return widths
 
 
+def _fitted(column: _Column, width: int) -> list[str]:
+    """The names of counters differ at their ends, and so lose their beginnings."""
+    if column.name != "counter":
+        return column.cells
+    return [cell if len(cell) <= width else f"…{cell[1 - width :]}" for cell in column.cells]
+
+
 def _table(columns: Sequence[_Column], widths: dict[str, int]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for column in columns:
         side: Any = "left" if column.is_text else "right"
         table.add_column(Text(column.header), justify=side, width=widths[column.name])
-    for row in zip(*(column.cells for column in columns), strict=True):
+    for row in zip(*(_fitted(column, widths[column.name]) for column in columns), strict=True):
         table.add_row(*(Text(cell, no_wrap=True, overflow="ellipsis") for cell in row))
     return table

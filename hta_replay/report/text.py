@@ -31,6 +31,12 @@ def byte_size(size: float | None) -> str:
     return f"{size:.0f} B"
 
 
+def power_of_two(size: float) -> str:
+    """A size in bytes that is one, as in "128 MiB"."""
+    unit, rest = divmod(int(size).bit_length() - 1, 10)
+    return f"{2**rest} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[unit]}"
+
+
 def significant(value: float) -> str:
     """Three significant digits, never with an exponent."""
     return f"{value:,.0f}" if value >= 1000 else f"{Decimal(f'{value:.3g}'):f}"

@@ -12,7 +12,10 @@ _MOST_MARKERS = 60
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    figure = canvas.new_figure(f"Step time: median {duration(frame['duration_us'].median())}")
+    medians = frame.groupby("run")["duration_us"].median()
+    title = f"Step time: median {duration(medians.min())}"
+    title += f" to {duration(medians.max())}, by run" * (len(medians) > 1)
+    figure = canvas.new_figure(title)
     axes = figure.subplots()
     unit, size = canvas.time_unit(frame["duration_us"].max())
     frame = frame.assign(time=frame["duration_us"] / size, name=canvas.rank_names(frame))

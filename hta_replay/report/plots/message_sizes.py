@@ -5,8 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hta_replay.report.plots import canvas
-
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+from hta_replay.report.text import power_of_two
 
 
 def draw(frame: pd.DataFrame) -> Figure:
@@ -24,7 +23,7 @@ def draw(frame: pd.DataFrame) -> Figure:
             below = below + values.to_numpy()
         axes.set_ylim(0, 1.05 * below.max() or 1)
         canvas.tidy(axes, "y")
-    canvas.name_places(times.xaxis, (f"{2 ** (n % 10)}\n{_UNITS[n // 10]}" for n in powers))
+    canvas.name_places(times.xaxis, (power_of_two(2**n).replace(" ", "\n") for n in powers))
     calls.set_ylabel("calls")
     times.set(xlabel="size, rounded up to a power of two", ylabel=f"transfer time ({unit})")
     figure.legend(*calls.get_legend_handles_labels(), loc="outside right center", frameon=False)
