@@ -46,7 +46,7 @@ def _through_the_lock(nodes: Nodes, locking: Flags) -> list[Edges]:
 def _along_threads(rank: Rank, nodes: Nodes, host: Ints, locking: Flags, blocking: Flags) -> Edges:
     steps = walk(rank, host, _threads(rank, host))
     node = np.where(steps.enters, nodes.start_of[steps.row], nodes.end_of[steps.row])
-    node, (row, enters, thread, parent) = node[node >= 0], (part[node >= 0] for part in steps)
+    node, (row, enters, thread, parent) = node[node >= 0], [part[node >= 0] for part in steps]
     inside = np.cumsum(np.where(enters, 1, -1))[:-1] > 0
     before, after = node[:-1], node[1:]
     owner = np.where(enters[:-1], row[:-1], np.where(enters[1:], parent[:-1], row[1:]))

@@ -60,6 +60,20 @@ class Rank:
             values = pd.Series(np.append(known, np.nan)[values.cat.codes])
         return values.fillna(default).to_numpy(dtype=type(default))
 
+    def of_category(self, category: str) -> Ints:
+        return np.flatnonzero(self.category == self.symbols.sym_index.get(category, -1))
+
+    @cached_property
+    def duration(self) -> Any:
+        """From the first start to the last start."""
+        return self.us(int(np.ptp(self.events.start)) if len(self.position) else 0)
+
+    @cached_property
+    def launched(self) -> Ints:
+        """The device work whose launch was recorded, in the file's order of those launches."""
+        work = self.work[self.launch[self.work] >= 0]
+        return work[np.argsort(self.position[self.launch[work]], kind="stable")]
+
     @cached_property
     def category(self) -> Ints:
         column = self.table["category"].cat

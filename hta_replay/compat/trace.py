@@ -106,8 +106,7 @@ class Trace:
 
     def get_trace_duration(self, rank: int | None = None) -> Any:
         """From the first start to the last start, in microseconds."""
-        own = self._rank(rank)
-        return own.us(int(np.ptp(own.events.start)) if len(own.position) else 0)
+        return self._rank(rank).duration
 
     def decode_symbol_ids(self, use_shorten_name: bool = True) -> None:
         """Add `s_name` and `s_cat` to the frames."""
