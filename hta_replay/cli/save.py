@@ -1,5 +1,56 @@
 """`hta-replay save`."""
 
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-def save() -> None:
-    raise NotImplementedError
+import typer
+
+from hta_replay.cli import options
+from hta_replay.cli.output import print_summary
+from hta_replay.cli.targets import check_output
+from hta_replay.report.text import byte_size
+from hta_replay.trace.defaults import MAX_DURATION_US
+from hta_replay.trace.saved.names import check_name
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+def save(
+    paths: options.Paths,
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="FILE", help="The Parquet file to write.")
+    ],
+    as_json: options.Json = False,
+    parser: options.Parser = "batched",
+    max_duration_us: options.MaxDuration = MAX_DURATION_US,
+    kernel_kind: options.KernelKinds = None,
+    step_pattern: options.StepPattern = None,
+) -> None:
+    """Save traces as one small file that every command loads faster."""
+    check_name(output)
+    target = Path(output)
+    check_output(target, paths)
+    trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
+    check_output(target, [process.file for process in trace.processes])
+    from hta_replay.trace.saved.file import write_saved
+
+    summary = {
+        "schema": 1,
+        "file": output,
+        "size_bytes": write_saved(trace, target),
+        "ranks": len(trace.processes),
+        "events": len(trace.events),
+        "warnings": list(trace.warnings),
+    }
+    print_summary(summary, _screen, as_json)
+
+
+def _screen(summary: dict[str, Any]) -> Iterator["RenderableType"]:
+    from hta_replay.report.widgets import line
+    from hta_replay.trace.notices import count_of
+
+    events, ranks = count_of(summary["events"], "event"), count_of(summary["ranks"], "rank")
+    size = byte_size(summary["size_bytes"])
+    yield line("Saved", f"{events} of {ranks} to {summary['file']} ({size})")

@@ -22,6 +22,16 @@ from hta_replay.trace.notices import count_of, file_notices, rank_notices, timel
 from hta_replay.trace.pool import read_files
 from hta_replay.trace.read import PARSERS, CleanFile, ReadOptions, SkippedFile
 from hta_replay.trace.runs import Claim, assign_runs
+from hta_replay.trace.saved.find import (
+    FOREIGN,
+    STRAY_PREDICTION,
+    Saved,
+    is_parquet,
+    read_parquet_file,
+    without_strays,
+)
+from hta_replay.trace.saved.join import join
+from hta_replay.trace.saved.options import with_options
 from hta_replay.trace.steps import with_found_steps
 from hta_replay.trace.values import SATURATED_NS
 
@@ -39,7 +49,7 @@ def load(
     workers: int | None = None,
     progress: bool = True,
 ) -> Trace:
-    """Read Kineto traces from files, folders or globs, plain or compressed.
+    """Read Kineto traces, plain or compressed, and saved ones, from files, folders or globs.
 
     Events that last longer than `max_duration_us`, or whose times can't be true, are dropped.
     `args` names event arguments to keep as columns. `kernel_kinds` maps patterns in kernel names
@@ -56,35 +66,57 @@ def load(
     if not max_duration_us > 0:
         raise InputError(f"The longest duration must be above 0 us, not {max_duration_us}.")
     kernel_patterns(kernel_kinds or {})  # refuses a bad one before the files are read
-    steps = name_pattern(step_pattern) if step_pattern else None
+    name_pattern(step_pattern or "")
     extra_args = (args,) if isinstance(args, str) else tuple(dict.fromkeys(args))
     options = ReadOptions(parser, round(min(max_duration_us * 1000, SATURATED_NS)), extra_args)
 
     found = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    results = _without_stray_predictions(found, read_files(found, options, workers, progress))
+    parquet_files = dict.fromkeys(filter(is_parquet, found))
+    json_files = [file for file in found if file not in parquet_files]
+    results = read_files(json_files, options, workers, progress) if json_files else []
+    results = list(_without_stray_predictions(json_files, results))
     files = [result for result in results if isinstance(result, CleanFile)]
-    skipped = [result for result in results if isinstance(result, SkippedFile)]
-    if not files:
-        raise InputError(f"{skipped[0].path}: {skipped[0].reason}, and no other trace was found.")
+    opened = [read_parquet_file(file, among_json=bool(files)) for file in parquet_files]
+    skipped = [result for result in (*results, *opened) if isinstance(result, SkippedFile)]
+    kinds = kernel_kinds or {}
+    from_json = (
+        _trace_of(files, kinds, extra_args, max_duration_us, step_pattern) if files else None
+    )
+    saved, strays = without_strays([own for own in opened if isinstance(own, Saved)], from_json)
+    if not files and not saved:
+        path, reason = (skipped[0].path, skipped[0].reason) if skipped else (found[0].path, FOREIGN)
+        raise InputError(f"{path}: {reason}, and no other trace was found.")
 
-    processes, parts, memory = _split_into_processes(files)
-    events, sparse_args = build_frames(parts, kernel_kinds or {}, extra_args)
-    trace = Trace(events, (), processes, sparse_args, _assumptions(files), memory=memory)
-    notices = [f"{file.path}: skipped, as it {file.reason}" for file in skipped]
-    notices += [f"{f.path}: {text}" for f in files for text in file_notices(f, max_duration_us)]
-    notices += _notices_of_ranks(trace, files)
-    if step_pattern != "":
-        trace, about_steps = with_found_steps(trace, steps)
-        notices += about_steps
-    inherited = [text for file in files if file.manifest for text in file.manifest.warnings]
-    trace = replace(trace, warnings=(*(_valid_text(f"{n}.") for n in notices), *inherited))
+    traces = [with_options(own, kinds, extra_args, max_duration_us, step_pattern) for own in saved]
+    trace = join([from_json, *traces] if from_json else traces)
+    notices = [_valid_text(f"{f.path}: skipped, as it {f.reason}.") for f in (*skipped, *strays)]
+    trace = replace(trace, warnings=(*notices, *trace.warnings))
     for notice in trace.warnings:
         warnings.warn(notice, TraceWarning, stacklevel=2)
-    for file in filter(_is_prediction, files):
-        logging.getLogger("hta_replay").warning(
-            "%r is a prediction, not a measurement.", str(file.path)
-        )
+    predictions = [file.path for file in files if _is_prediction(file)]
+    for path in predictions + [own.file.path for own in saved if own.trace.assumptions]:
+        logging.getLogger("hta_replay").warning("%r is a prediction, not a measurement.", str(path))
     return trace
+
+
+def _trace_of(
+    files: Sequence[CleanFile],
+    kernel_kinds: Mapping[str, str],
+    extra_args: Sequence[str],
+    max_duration_us: float,
+    step_pattern: str | None,
+) -> Trace:
+    processes, parts, memory = _split_into_processes(files)
+    events, sparse_args = build_frames(parts, kernel_kinds, extra_args)
+    trace = Trace(events, (), processes, sparse_args, _assumptions(files), memory=memory)
+    notices = [f"{f.path}: {text}" for f in files for text in file_notices(f, max_duration_us)]
+    notices += _notices_of_ranks(trace, files)
+    if step_pattern != "":
+        pattern = name_pattern(step_pattern) if step_pattern else None
+        trace, about_steps = with_found_steps(trace, pattern)
+        notices += about_steps
+    inherited = [text for file in files if file.manifest for text in file.manifest.warnings]
+    return replace(trace, warnings=(*(_valid_text(f"{n}.") for n in notices), *inherited))
 
 
 def _is_prediction(file: CleanFile | SkippedFile) -> bool:
@@ -98,7 +130,7 @@ def _without_stray_predictions(
     if all(_is_prediction(result) for result in results if isinstance(result, CleanFile)):
         return results
     return [
-        SkippedFile(file.path, "is a prediction among measured traces; name it to load it")
+        SkippedFile(file.path, STRAY_PREDICTION)
         if _is_prediction(result) and not file.named
         else result
         for file, result in zip(found, results, strict=True)

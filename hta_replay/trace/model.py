@@ -1,5 +1,6 @@
 """`Trace`: the events of any number of ranks, and what is known about each rank."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,7 +28,7 @@ class Process:
     metadata: Metadata
     # In a replay at another world size: that size, and how many of its ranks this one stands for
     projected_to: int | None = None
-    stands_for: float = 1
+    stands_for: int | float = 1
 
 
 class Traffic(NamedTuple):
@@ -72,6 +73,12 @@ class Trace:
         from hta_replay.report.html.notebook import trace_html
 
         return trace_html(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one Parquet file, from which `load` and every command get an equal trace."""
+        from hta_replay.trace.saved.file import write_saved
+
+        write_saved(self, path)
 
     @cached_property
     def _views(self) -> tuple["ProcessEvents", ...]:

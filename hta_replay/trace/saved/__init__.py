@@ -1,0 +1,1 @@
+"""A `Trace` as one Parquet file."""
