@@ -1,17 +1,23 @@
 """`hta-replay analyze`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
+from hta_replay.cli.targets import check_output
 from hta_replay.trace.defaults import MAX_DURATION_US
 
 
 def analyze(
     paths: options.Paths,
     as_json: options.Json = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write a report to pass on.", readable=False),
+    ] = None,
     no_replay: Annotated[
         bool, typer.Option("--no-replay", help="Skip the replay, and the compiler it needs.")
     ] = False,
@@ -21,7 +27,14 @@ def analyze(
     step_pattern: options.StepPattern = None,
 ) -> None:
     """Show where each rank's time went."""
+    check_output(html, paths)
     trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
+    check_output(html, (process.file for process in trace.processes))
     from hta_replay.report import summary, terminal
 
-    print_summary(summary.analyze(trace, replay=not no_replay), terminal.analysis_screen, as_json)
+    results = summary.analyze(trace, replay=not no_replay)
+    if html:
+        from hta_replay.report.html.page import write_report
+
+        write_report(trace, results, html)
+    print_summary(results, terminal.analysis_screen, as_json)

@@ -40,6 +40,11 @@ class Simulation:
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
 
+    def _repr_html_(self) -> str:
+        from hta_replay.report.html.notebook import simulation_html
+
+        return simulation_html(self)
+
 
 def simulate(
     flows: FlowRecords | str | os.PathLike[str],

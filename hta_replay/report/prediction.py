@@ -33,6 +33,15 @@ _FIGURES = (
 )
 
 
+class _Sweep(pd.DataFrame):
+    """A frame that a notebook shows with its assumptions in full. What is made of it is plain."""
+
+    def _repr_html_(self) -> str:
+        from hta_replay.report.html.notebook import sweep_html
+
+        return sweep_html(self)
+
+
 def sweep(
     trace: Trace, *, recorded_on: str | os.PathLike[str] | None = None, **changes: Any
 ) -> pd.DataFrame:
@@ -48,7 +57,7 @@ def sweep(
         if notice not in trace.warnings:
             warnings.warn(notice, TraceWarning, stacklevel=2)
     results = summary.get("sweep", [summary | {"varied": {}}])
-    table = pd.DataFrame(
+    table = _Sweep(
         [
             each["varied"] | {key: each[key] for key in (*_FIGURES, "assumptions")}
             for each in results

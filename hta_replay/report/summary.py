@@ -18,6 +18,15 @@ SCHEMA = 1
 _LONGEST_LISTED = 20
 
 
+class _Analysis(Summary):
+    """A dict that a notebook shows as tables."""
+
+    def _repr_html_(self) -> str:
+        from hta_replay.report.html.notebook import analysis_html
+
+        return analysis_html(self)
+
+
 def analyze(trace: Trace, *, replay: bool = True) -> Summary:
     """What `hta-replay analyze --json` prints; docs/commands.md describes the keys.
 
@@ -28,7 +37,7 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
     ranks = rank_summaries(trace)
     collectives = collective_totals(runs).head(_LONGEST_LISTED)
     check, findings = _replayed(trace, runs, longest_span_us(ranks)) if replay else (None, [])
-    return {
+    summary = {
         "schema": SCHEMA,
         "gpu_hours": gpu_hours(trace),
         "warnings": list(dict.fromkeys([*trace.warnings, *matching_notices(runs)])),
@@ -39,6 +48,7 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
         "replay": check,
         "findings": findings,
     }
+    return _Analysis(summary)
 
 
 def step_durations_us(ranks: Sequence[Summary]) -> pd.Series:

@@ -13,14 +13,15 @@ from hta_replay.collectives.match import Collectives
 from hta_replay.report.html.render import left_out, shortened
 from hta_replay.report.text import kernel_name
 from hta_replay.trace.kinds import Kind
-from hta_replay.trace.links import device_work
+from hta_replay.trace.links import device_work, step_marks
 from hta_replay.trace.model import ProcessEvents
 
 _MOST_RANKS = 8
 _MOST_COLUMNS = 1500
 _MOST_NAMES = 400
 _NAME_LENGTH = 120
-_MOST_STAGGER = 3  # steps; ranks that are further apart have no common clock
+_USUAL = 0.1  # of the median step
+_MOST_STRETCH = 1.25  # of one rank's step, to take in the whole of the others'
 _OTHER_NAME = "(a rarer name)"
 
 
@@ -42,11 +43,11 @@ def timeline_of(
     run: Collectives, parts: pd.DataFrame, basis: Basis, blamed: Sequence[int], most_marks: int
 ) -> Timeline:
     """`parts` has the run's steps, and `blamed` the ranks that must be among those shown."""
-    step = _typical_step(parts)
-    own = parts[parts["step"] == step].drop_duplicates("process").set_index("process")
-    chosen = _telling_processes(own, blamed)
+    leader, step = _typical_step(parts)
+    own = parts.groupby("process")[["rank", "compute", "idle"]].median()
+    chosen = _telling_processes(own, leader, blamed)
     shown = [events for events in run.processes if events.index in chosen]
-    origins, length, aligned = _frame(run, shown, basis, step)
+    origins, length, aligned = _frame(run, shown, basis, leader, step)
     found = [
         (events, origin, style, rows)
         for events, origin in zip(shown, origins, strict=True)
@@ -63,37 +64,57 @@ def timeline_of(
         notes.append("The ranks recorded this at different times, so each starts at 0.")
     if any((lane.marks["count"] > 1).any() for lane in lanes):
         notes.append("Short events that lie close together are drawn as one.")
+    of_rank = f" of rank {own['rank'][leader]:.0f}, and the others meanwhile"
     title = "The whole span" if basis == "span" else f"Step {step}"
+    title += of_rank * (basis != "span" and aligned and len(shown) > 1)
     return Timeline(title, _ticks(length), *_with_names(lanes, shown[0].names), notes)
 
 
-def _typical_step(parts: pd.DataFrame) -> int:
-    """Of the steps that most ranks have, the one nearest the median."""
-    steps = parts.groupby("step")["duration"].agg(["size", "median"])
-    durations = steps["median"][steps["size"] == steps["size"].max()]
-    return int((durations - parts["duration"].median()).abs().idxmin())
+def _typical_step(parts: pd.DataFrame) -> tuple[int, int]:
+    """The process and number of a step near the median; if possible, no first or last one."""
+    steps = parts.groupby("process")["step"]
+    inner = parts["step"].between(steps.transform("min"), steps.transform("max"), "neither")
+    distance = (parts["duration"] - parts["duration"].median()).abs()
+    usual = inner & (distance <= _USUAL * parts["duration"].median())
+    row = (distance[usual] if usual.any() else distance).idxmin()
+    return int(parts["process"][row]), int(parts["step"][row])
 
 
-def _telling_processes(own: pd.DataFrame, blamed: Sequence[int]) -> list[int]:
+def _telling_processes(own: pd.DataFrame, leader: int, blamed: Sequence[int]) -> list[int]:
     extremes = [own["compute"].idxmax(), own["compute"].idxmin(), own["idle"].idxmax()]
     evenly = own.index[np.linspace(0, len(own) - 1, _MOST_RANKS).astype(int)]
-    ordered = [*own.index[own["rank"].isin(blamed)], *extremes, *evenly]
+    ordered = [leader, *own.index[own["rank"].isin(blamed)], *extremes, *evenly]
     return list(dict.fromkeys(ordered))[:_MOST_RANKS]
 
 
 def _frame(
-    run: Collectives, shown: Sequence[ProcessEvents], basis: Basis, step: int
+    run: Collectives, shown: Sequence[ProcessEvents], basis: Basis, leader: int, step: int
 ) -> tuple[Ints, int, bool]:
-    """Where the picture begins on each rank's own clock, its length, and if those are one time."""
+    """Where the picture begins on each rank's own clock, its length, and if those are one time.
+
+    Steps are paired by time, as ranks that started to record apart can number them differently.
+    """
     windows = [windows_of(events, basis) for events in shown]
-    begin, end = np.array(
-        [(w.begin[n], w.end[n]) for w in windows for n in [np.argmax(w.number == step)]]
-    ).T
     ahead = np.array([run.clock_offsets_ns[events.index] for events in shown])
-    first, last, longest = (begin - ahead).min(), (end - ahead).max(), (end - begin).max()
-    if last - first > _MOST_STAGGER * longest:
-        return begin, max(int(longest), 1), False
-    return first + ahead, max(int(last - first), 1), True
+    lead = [events.index for events in shown].index(leader)
+    place = np.argmax(windows[lead].number == step)
+    first, last = windows[lead].begin[place] - ahead[lead], windows[lead].end[place] - ahead[lead]
+    overlaps = [
+        np.minimum(own.end - offset, last) - np.maximum(own.begin - offset, first)
+        for own, offset in zip(windows, ahead, strict=True)
+    ]
+    aligned = all(overlap.max() > 0 for overlap in overlaps)
+    places = [
+        np.argmax(overlap if aligned else own.number == step)
+        for own, overlap in zip(windows, overlaps, strict=True)
+    ]
+    begin, end = np.array([(w.begin[n], w.end[n]) for w, n in zip(windows, places, strict=True)]).T
+    if not aligned:
+        return begin, max(int((end - begin).max()), 1), len(shown) == 1
+    outermost = (begin - ahead).min(), (end - ahead).max()
+    if basis == "span" or outermost[1] - outermost[0] <= _MOST_STRETCH * (last - first):
+        first, last = outermost
+    return first + ahead, int(last - first), True
 
 
 def _lane_rows(events: ProcessEvents, begin: int, end: int) -> Iterator[tuple[str, Ints]]:
@@ -102,6 +123,9 @@ def _lane_rows(events: ProcessEvents, begin: int, end: int) -> Iterator[tuple[st
 
     on_host = inside(events.of_kind(Kind.OPERATOR, Kind.API_CALL))
     outermost = on_host[parents(events, on_host) < 0]
+    marked = inside(np.setdiff1d(events.of_kind(Kind.ANNOTATION), step_marks(events)))
+    marked = marked[(events.start[marked] >= begin) | (events.end(marked) <= end)]
+    yield "marked", marked[parents(events, marked) < 0]
     work = work_of(events)
     if len(device_work(events)):
         yield "host", outermost

@@ -5,6 +5,9 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import pandas as pd
+
+from hta_replay.analysis.breakdown import gpu_hours
 from hta_replay.analysis.diff import Diff
 from hta_replay.report import diff as diff_report
 from hta_replay.report.html import overview, tables
@@ -15,6 +18,7 @@ from hta_replay.report.html.render import (
     Table,
     count_cell,
     label,
+    left_out,
     render,
     share_cell,
     time_cell,
@@ -22,23 +26,23 @@ from hta_replay.report.html.render import (
 from hta_replay.report.summary import Summary, rank_summaries
 from hta_replay.report.text import byte_size, duration
 from hta_replay.trace.model import Trace
+from hta_replay.trace.notices import count_of
 
 if TYPE_CHECKING:
     from hta_replay.fabric.model import Fabric
     from hta_replay.flows.simulation import Simulation
 
 _MOST_ROWS = 8
+_MOST_SWEEP_ROWS = 40
 _MOST_DRAWN_LINKS = 20_000  # more would take seconds, which showing a value must not
 
 
 def trace_html(trace: Trace) -> str:
     ranks = rank_summaries(trace)
-    on_device = (rank for rank in ranks if rank["basis"] == "device")
-    gpu_hours = sum(rank["span_us"] * rank["stands_for"] for rank in on_device) / 3600e6
     return _card(
         "Predicted trace" if trace.assumptions else "Measured trace",
         overview.loaded_text(ranks),
-        list(overview.key_figures(ranks, gpu_hours)),
+        list(overview.key_figures(ranks, gpu_hours(trace))),
         {"Where the time went": tables.rank_table(ranks, _MOST_ROWS)},
         trace.warnings,
         trace.assumptions,
@@ -62,6 +66,31 @@ def analysis_html(summary: Summary) -> str:
         findings=overview.findings_of(summary),
         why_no_findings=overview.why_no_findings(summary),
     )
+
+
+def sweep_html(sweep: pd.DataFrame) -> str:
+    """With the frame's own column names, so that what is seen can be asked for."""
+    shown = sweep.head(_MOST_SWEEP_ROWS)
+    stated = [list(texts) for texts in shown.get("assumptions", [()] * len(shown))]
+    assumptions = list(dict.fromkeys(text for texts in stated for text in texts))
+    values = shown.drop(columns="assumptions", errors="ignore").dropna(axis=1, how="all")
+    rows = [
+        [
+            *map(_sweep_cell, values.columns, row),
+            Cell(" ".join(str(assumptions.index(text) + 1) for text in texts), style="text marks"),
+        ]
+        for row, texts in zip(values.itertuples(index=False), stated, strict=True)
+    ]
+    headers = *map(str, values.columns), "assumptions"
+    table = Table(headers, rows, left_out(len(rows), len(sweep), "row"))
+    about = f"a DataFrame of {count_of(len(sweep), 'replay')}"
+    return _card("Sweep", about, [], {"": table}, (), assumptions, numbered=True)
+
+
+def _sweep_cell(column: object, value: object) -> Cell:
+    if not isinstance(value, float):
+        return Cell(str(value))
+    return Cell(f"{value:,.1f}" if str(column).endswith("_us") else f"{value:g}")
 
 
 def diff_html(result: Diff) -> str:
@@ -172,5 +201,5 @@ def _card(
         tables=shown,
         warnings=warnings,
         assumptions=assumptions,
-        **{"findings": None, "picture": None} | more,
+        **{"findings": None, "picture": None, "numbered": False} | more,
     )

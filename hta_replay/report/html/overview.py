@@ -16,7 +16,9 @@ class Figure(NamedTuple):
 
 def key_figures(ranks: Sequence[Summary], gpu_hours: float) -> Iterator[Figure]:
     steps = step_durations_us(ranks)
-    if len(steps):
+    if len(steps) == 1:
+        yield Figure("Step", duration(steps.median()), "the only one")
+    elif len(steps):
         spread = f"{duration(steps.min())} to {duration(steps.max())}"
         yield Figure("Median step", duration(steps.median()), spread)
     else:
@@ -33,7 +35,7 @@ def key_figures(ranks: Sequence[Summary], gpu_hours: float) -> Iterator[Figure]:
             share = sum(rank[f"{key}_us"] for rank in counted) / span_us
             yield Figure(label, f"{share:.1%}", of_what)
     if on_device:
-        yield Figure("GPU hours", significant(gpu_hours), "in the recording")
+        yield Figure("GPU hours", significant(gpu_hours), f"{duration(gpu_hours * 3600e6)} in all")
 
 
 def loaded_text(ranks: Sequence[Summary]) -> str:
@@ -58,7 +60,7 @@ def findings_of(summary: Summary) -> list[Summary]:
         | {
             "title": f"Run {finding['run']}: " * several_runs + finding["title"],
             "saves": duration(finding["saves_us"])
-            + (" a step" if finding["run"] in stepped else " of the span"),
+            + (" a step" if finding["run"] in stepped else " in all"),
         }
         for finding in summary["findings"]
     ]

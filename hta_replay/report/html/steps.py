@@ -9,7 +9,7 @@ from hta_replay.report.html.tables import PART_HEADERS, part_cells
 from hta_replay.report.text import duration
 from hta_replay.trace.model import Trace, events_by_process
 
-NO_STEPS = Missing("The trace marks no steps. Call the profiler's step() in each iteration.")
+NO_STEPS = Missing("The trace marks no steps. Call the profiler's step(), or use --step-pattern.")
 _MOST_STEPS = 64
 _MOST_RANKS = 64
 _LEAST_CONTRAST = 0.1  # of the largest value, so that noise does not look like a pattern

@@ -1,10 +1,10 @@
 """The tables of ranks, kernels, collectives and files, from the records of a summary."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 
 import pandas as pd
 
+from hta_replay.report.html.file_names import FileNames
 from hta_replay.report.html.render import (
     Cell,
     Missing,
@@ -41,6 +41,7 @@ def part_cells(parts_us: Sequence[float], full_width_us: float) -> list[Cell]:
 def rank_table(ranks: Sequence[Summary], most: int) -> Table:
     longest_us = max(rank["span_us"] for rank in ranks)
     mixed = len({rank["basis"] for rank in ranks}) > 1
+    stepped = any(rank["steps"] for rank in ranks)
     names, shown = rank_labels(ranks), _extremes(ranks, most)
     rows = [
         [
@@ -48,7 +49,7 @@ def rank_table(ranks: Sequence[Summary], most: int) -> Table:
             *part_cells([rank[f"{part}_us"] for part in PARTS], longest_us),
             share_cell(rank["overlap_pct"] if rank["comm_us"] else None),
             time_cell(rank["span_us"]),
-            time_cell(step_durations_us([rank]).median()),
+            *[time_cell(step_durations_us([rank]).median())] * stepped,
         ]
         for n in shown
         for rank in [ranks[n]]
@@ -57,7 +58,8 @@ def rank_table(ranks: Sequence[Summary], most: int) -> Table:
     if any(rank["basis"] == "host" for rank in ranks):
         notes.append("Without device events, compute is host operators and comm is Gloo calls.")
     first = "run:rank" if ":" in names[0] else "rank"
-    return Table((first, "", *PART_HEADERS, "comm hidden", "span", "median step"), rows, notes)
+    times = ("span", "median step") if stepped else ("span",)
+    return Table((first, "", *PART_HEADERS, "comm hidden", *times), rows, notes)
 
 
 def _extremes(ranks: Sequence[Summary], most: int) -> list[int]:
@@ -71,28 +73,25 @@ def name_cell(name: str) -> Cell:
 
 
 def kernel_table(kernels: Sequence[Summary], total: int = 0) -> Table | Missing:
+    """Host operators fit it too; they have no `kind`."""
     if not kernels:
         return Missing("The trace has no device events. Record it with ProfilerActivity.CUDA.")
-    largest = kernels[0]["share_pct"] or 1
+    largest, kind = kernels[0]["share_pct"] or 1, ["kind"] * ("kind" in kernels[0])
     rows = [
         [
             name_cell(each["name"]),
-            label(each["kind"]),
+            *(label(each[key]) for key in kind),
             count_cell(each["count"]),
             time_cell(each["mean_us"]),
             time_cell(each["total_us"]),
             share_cell(each["share_pct"]),
-            Cell(
-                key=each["share_pct"],
-                bar=[
-                    (_KIND_STYLES.get(each["kind"], "compute"), 100 * each["share_pct"] / largest)
-                ],
-            ),
+            Cell(key=each["share_pct"], bar=[(style, 100 * each["share_pct"] / largest)]),
         ]
         for each in kernels
+        for style in [_KIND_STYLES.get(each.get("kind", ""), "compute")]
     ]
     notes = left_out(len(rows), total, "name", "longest")
-    return Table(("name", "kind", "calls", "mean", "total", "share", ""), rows, notes)
+    return Table(("name", *kind, "calls", "mean", "total", "share", ""), rows, notes)
 
 
 def collective_table(collectives: Sequence[Summary], total: int = 0) -> Table | Missing:
@@ -104,7 +103,7 @@ def collective_table(collectives: Sequence[Summary], total: int = 0) -> Table | 
     remarks = {
         "~ No group is recorded, so all ranks are assumed.": lambda c: c["group_assumed"],
         "* From the operator's shapes.": lambda c: c["size_source"] == "operator_shapes",
-        "? record_shapes=True in the profiler records sizes, outside CUDA graphs.": (
+        "? Not recorded. record_shapes=True records sizes, outside CUDA graphs.": (
             lambda c: c["size_bytes"] is None
         ),
         "Where waiting is not known (one rank seen), transfer includes it.": (
@@ -128,11 +127,11 @@ def _collective_row(each: Summary, several_runs: bool) -> list[Cell]:
     ]
 
 
-def file_table(ranks: Sequence[Summary], most: int) -> Table:
+def file_table(ranks: Sequence[Summary], files: FileNames, most: int) -> Table:
     rows = [
         [
             Cell(name, place, style="text"),
-            name_cell(PurePath(rank["file"]).name),
+            name_cell(files[rank["file"]]),
             *(count_cell(rank[key]) for key in ("events", "device_events", "repaired")),
             Cell(_dropped(rank), sum(rank["dropped"].values())),
         ]

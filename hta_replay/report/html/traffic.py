@@ -15,7 +15,8 @@ from hta_replay.trace.model import Trace
 _MOST_BLOCKS = 64
 
 
-def traffic_grids(trace: Trace, most_runs: int) -> dict[int, Grid] | Missing:
+def traffic_grids(trace: Trace, most_runs: int, said: Sequence[str]) -> dict[int, Grid] | Missing:
+    """`said` are the warnings that the page shows anyway."""
     try:
         with warnings.catch_warnings(record=True, action="always", category=TraceWarning) as doubts:
             sent = traffic_matrix(trace)
@@ -24,7 +25,7 @@ def traffic_grids(trace: Trace, most_runs: int) -> dict[int, Grid] | Missing:
     if sent.empty:
         return Missing("No rank sends anything to another.")
     own_doubts = (str(doubt.message) for doubt in doubts if doubt.category is TraceWarning)
-    notes = [*own_doubts, *sent.attrs["assumptions"]]
+    notes = [*(text for text in own_doubts if text not in said), *sent.attrs["assumptions"]]
     runs = sent["run"].unique()[:most_runs].tolist()
     return {run: _grid(sent[sent["run"] == run], notes) for run in runs}
 
@@ -43,7 +44,9 @@ def _grid(sent: pd.DataFrame, notes: Sequence[str]) -> Grid:
         for row in sizes[senders].tolist()
     ]
     recorded = sent["recorded_bytes"].sum() / sent["sent_bytes"].sum()
+    modelled = "A model places all of these bytes, as the trace names no receiver."
     own_notes = [f"The trace names the receiver of {recorded:.0%} of these bytes."]
+    own_notes = own_notes if recorded else [modelled]
     own_notes += [f"Each cell sums blocks of {per_block} ranks."] * (per_block > 1)
     labels, scale = [names[sender] for sender in senders], ("0", byte_size(largest))
     return Grid("from \\ to", names, labels, rows, scale, [*own_notes, *notes])
