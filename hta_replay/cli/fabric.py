@@ -8,7 +8,7 @@ import typer
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
 from hta_replay.cli.targets import IMAGE_SUFFIXES, check_image, check_output
-from hta_replay.errors import writing
+from hta_replay.whole_file import whole_file
 
 _SPEC_HELP = (
     "A preset with options, as in dgx-h100 or fat-tree:gpus=256,oversubscription=2, or a file: "
@@ -45,11 +45,11 @@ def fabric(
     summary = describe(opened)
     if output:
         summary["warnings"] += limits_in_simai(opened)
-        with writing(output):
-            output.write_text(topology_text(opened), encoding="utf-8", newline="\n")
+        with whole_file(output) as draft:
+            draft.write_text(topology_text(opened), encoding="utf-8", newline="\n")
     if plot:
         from hta_replay.report.fabric_plot import draw_fabric
 
-        with writing(plot):
-            draw_fabric(opened, summary).savefig(plot)
+        with whole_file(plot) as draft:
+            draw_fabric(opened, summary).savefig(draft)
     print_summary(summary, fabric_screen, as_json)

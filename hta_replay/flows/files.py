@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from hta_replay.errors import InputError, writing
+from hta_replay.errors import InputError
 from hta_replay.flows.csv_file import read_csv, write_csv
 from hta_replay.flows.fields import check_values
 from hta_replay.flows.records import FlowRecords, Origin
@@ -18,6 +18,7 @@ from hta_replay.flows.tables import (
     from_arrow,
     to_arrow,
 )
+from hta_replay.whole_file import whole_file
 
 _VERSION_KEY = b"hta_replay.flows.format_version"
 
@@ -42,8 +43,8 @@ def write_flows(records: FlowRecords, path: str | os.PathLike[str]) -> None:
     """SimAI's file has no place for kernels (a `ValueError`) or for further columns."""
     path = Path(path)
     write = {".parquet": _write_parquet, ".csv": write_csv}.get(path.suffix.lower(), write_simai)
-    with writing(path):
-        write(records, path)
+    with whole_file(path) as draft:
+        write(records, draft)
 
 
 def _read_parquet(path: Path) -> FlowRecords:

@@ -28,9 +28,9 @@ def write_simai(records: FlowRecords, path: Path) -> None:
     if not records.is_flow.all():
         raise ValueError("SimAI's flow file can't hold kernels. Turn them into delays first.")
     if records.table.empty:
-        raise InputError(f"{path}: there are no flows to write, and SimAI refuses an empty file.")
+        raise InputError(f"{path.name}: there are no flows to write, and SimAI needs one.")
     if len(records.prev.value) and not len(records.parents.value):
-        notice = f"{path} has no dependencies: only parents are written, and there is only prev."
+        notice = f"{path.name} has no dependencies: parents are written, and there is only prev."
         warnings.warn(notice, TraceWarning, stacklevel=3)
     fields = _fields(records)
     with path.open("wb") as file:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from xopen import xopen
 
-from hta_replay.errors import InputError, writing
+from hta_replay.errors import InputError
 from hta_replay.report.timeline_events import complete_events, launch_arrows
 from hta_replay.report.timeline_links import by_process, link_events
 from hta_replay.report.timeline_text import as_bytes
@@ -27,6 +27,7 @@ from hta_replay.trace.model import (
     events_by_run,
 )
 from hta_replay.trace.notices import count_of
+from hta_replay.whole_file import whole_file
 
 _FIRST_EVENT_NS = 1000  # a time of 0 can mean "not timed"
 
@@ -37,16 +38,13 @@ def write_timeline(trace: Trace, path: str | os.PathLike[str]) -> None:
     The result of `replay` also gets each rank's transfers, flows and link use.
     """
     path = Path(path)
-    with writing(path):
+    with whole_file(path) as draft:
         sources = {Path(process.file) for process in trace.processes}
         if path.exists() and any(each.exists() and path.samefile(each) for each in sources):
             raise InputError(f"{path}: the trace was loaded from it. Choose another name.")
-        parts = _parts(trace, trace.traffic() if trace.traffic else None)
-        head = next(parts)  # what can fail does so before an older file is lost
         gzip: Any = {"format": "gz", "compresslevel": 1} if path.suffix.lower() == ".gz" else {}
-        with xopen(path, "wb", threads=0, **gzip) as file:
-            file.write(head)
-            file.writelines(parts)
+        with xopen(draft, "wb", threads=0, **gzip) as file:
+            file.writelines(_parts(trace, trace.traffic() if trace.traffic else None))
 
 
 def _parts(trace: Trace, traffic: Traffic | None) -> Iterator[Any]:

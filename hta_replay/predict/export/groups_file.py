@@ -7,8 +7,8 @@ from pathlib import Path
 
 from hta_replay.collectives.groups import named_group
 from hta_replay.collectives.match import Collectives
-from hta_replay.errors import writing
 from hta_replay.fabric.model import MOST_GPUS
+from hta_replay.whole_file import whole_file
 
 
 def groups_path(flows_path: Path) -> Path:
@@ -29,7 +29,7 @@ def write_groups(run: Collectives, path: Path) -> None:
             plain = re.sub(r"[^\w.-]", "_", group.name, flags=re.ASCII)
             rows[f"{group.role}_group" if group.role else f"group_{plain}"].add(tuple(group.ranks))
     everyone = ("all_nodes", {tuple(range(min(run.world_size, MOST_GPUS)))})
-    with writing(path), path.open("w", encoding="utf-8", newline="") as file:
+    with whole_file(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["group", "size", "rank_groups"])
         for name, groups in (*sorted(rows.items()), everyone):
