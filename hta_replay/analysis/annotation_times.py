@@ -6,11 +6,19 @@ import pandas as pd
 from hta_replay.analysis.host_threads import backward_operators, loop_thread
 from hta_replay.analysis.nesting import outermost
 from hta_replay.analysis.tables import Columns, Groups, by_rank, largest_first, names_of
-from hta_replay.analysis.work import RECORD_HOST, has, launched, need_steps, step_key
+from hta_replay.analysis.work import (
+    RECORD_HOST,
+    Work,
+    has,
+    launched_work,
+    need_steps,
+    note_unlaunched,
+    step_key,
+)
 from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
 from hta_replay.trace.kinds import Kind
-from hta_replay.trace.links import STEP_NAME, device_work
+from hta_replay.trace.links import STEP_NAME
 from hta_replay.trace.model import ProcessEvents, Trace
 
 
@@ -27,19 +35,21 @@ def annotation_times(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
             + RECORD_HOST
         )
     need_steps(trace, by_step)
-    names = names_of(trace)
-    labels = names.append(pd.Index(["ProfilerStep"]))
-    return by_rank(trace, lambda events: _annotations_of(events, by_step), name=labels)
+    labels, work = names_of(trace).append(pd.Index(["ProfilerStep"])), launched_work(trace)
+    frame = by_rank(
+        trace, lambda events: _annotations_of(events, work[events.index], by_step), name=labels
+    )
+    return note_unlaunched(frame, trace, work)
 
 
-def _annotations_of(events: ProcessEvents, by_step: bool) -> Columns:
+def _annotations_of(events: ProcessEvents, work: Work, by_step: bool) -> Columns:
     rows = events.of_kind(Kind.ANNOTATION)
     name = events.name[rows].astype(np.int64)
     name[events.name_is(rows, STEP_NAME.match)] = len(events.names)
     alike = Groups(thread=events.thread(rows), name=name).of_item
     outer = outermost(alike, events.start[rows], events.end(rows))
     rows, name = rows[outer], name[outer]
-    count, device, comm = _launched_inside(events, rows)
+    count, device, comm = _launched_inside(events, work, rows)
     groups = Groups(**step_key(events, rows, by_step), name=name)
     columns = groups.keys | {
         "count": groups.count,
@@ -51,9 +61,8 @@ def _annotations_of(events: ProcessEvents, by_step: bool) -> Columns:
     return largest_first(largest_first(columns, "host_us"), "device_us")
 
 
-def _launched_inside(events: ProcessEvents, rows: Ints) -> Ints:
+def _launched_inside(events: ProcessEvents, work: Work, rows: Ints) -> Ints:
     """By annotation: the number of its device events, their time, and their communication's."""
-    work = launched(events, device_work(events))
     duration, kind = work.end - work.start, events.kind[work.row]
     communicates = (kind == Kind.COMMUNICATION) | (kind == Kind.FUSED)
     amounts = np.stack((np.ones_like(duration), duration, duration * communicates))

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.analysis.tables import Columns, Groups, ratio
 from hta_replay.arrays import Floats, Ints
@@ -59,3 +60,13 @@ def volume(groups: Groups, size_bytes: Floats, duration_ns: Ints) -> Columns:
         "total_us": groups.sum(duration_ns) / 1000,
         "mean_gbps": ratio(total, groups.sum(duration_ns * sized)),
     }
+
+
+def note_unsized(frame: pd.DataFrame) -> pd.DataFrame:
+    unsized = frame["unsized"] if "unsized" in frame else frame["size_bytes"].isna()
+    if lacking := int(unsized.sum()):
+        frame.attrs["assumptions"] = [
+            f"No size was recorded for {lacking:,} of the copies and memsets, so they are in no "
+            "rate. No setting of the profiler adds it: ROCm and MTIA leave it out for some."
+        ]
+    return frame

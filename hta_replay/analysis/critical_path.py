@@ -14,7 +14,7 @@ from hta_replay.analysis.tables import (
     share_of_step_pct,
     take,
 )
-from hta_replay.analysis.work import RECORD_DEVICE, Windows, device_windows, need_steps, origin_ns
+from hta_replay.analysis.work import RECORD_DEVICE, Windows, device_windows, need_steps, origins_ns
 from hta_replay.collectives.match import Collectives, match_collectives
 from hta_replay.errors import InputError
 from hta_replay.graph.build import build_graph
@@ -74,7 +74,7 @@ def _pieces(trace: Trace, run: Collectives, place: int, windows: Windows) -> Col
         "cause": pieces.cause,
         "event": event,
         "name": pick(np.asarray(trace.events["name"].array.codes), event),
-        "start_us": (pieces.start - origin_ns(trace, last)) / 1000,
+        "start_us": (pieces.start - origins_ns(trace)[last.process.run]) / 1000,
         "time_us": (pieces.end - pieces.start) / 1000,
     }
 

@@ -3,7 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from hta_replay.analysis.copies import DIRECTIONS, HOST_MEMORY, Copies, copies_of, volume
+from hta_replay.analysis.copies import (
+    DIRECTIONS,
+    HOST_MEMORY,
+    Copies,
+    copies_of,
+    note_unsized,
+    volume,
+)
 from hta_replay.analysis.sweeps import covered_between
 from hta_replay.analysis.tables import Columns, Groups, by_rank
 from hta_replay.analysis.work import need_device_work, step_key, work_of
@@ -20,12 +27,13 @@ def host_device_io(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
     the calls, which wait for earlier work too if the memory is pageable.
     """
     need_device_work(trace, by_step)
-    return by_rank(
+    frame = by_rank(
         trace,
         lambda events: _io_of(events, copies_of(trace, events), by_step),
         direction=DIRECTIONS,
         host_memory=HOST_MEMORY,
     )
+    return note_unsized(frame)
 
 
 def _io_of(events: ProcessEvents, copies: Copies, by_step: bool) -> Columns:

@@ -8,7 +8,7 @@ from hta_replay.analysis.tables import Columns, Groups, by_rank, names_of, share
 from hta_replay.analysis.work import (
     Work,
     need_device_work,
-    origin_ns,
+    origins_ns,
     step_key,
     streams_of,
     work_of,
@@ -32,9 +32,10 @@ def idle_time(trace: Trace, *, by_step: bool = False, detail: bool = False) -> p
     work's step. `share_pct` is of the stream's idle time. With `detail`, a row for each part.
     """
     need_device_work(trace, by_step)
+    origins = origins_ns(trace)
 
     def columns_of(events: ProcessEvents) -> Columns:
-        parts = _parts(events, by_step, origin_ns(trace, events))
+        parts = _parts(events, by_step, origins[events.process.run])
         idle = parts.pop("idle_ns")
         return parts | {"idle_us": idle / 1000} if detail else _totals(parts, idle)
 
@@ -56,12 +57,11 @@ def _totals(parts: Columns, idle: Ints) -> Columns:
 
 def _parts(events: ProcessEvents, by_step: bool, origin: int) -> Columns:
     rows = device_work(events)
-    stream = streams_of(events, rows).of_item
-    order = np.argsort(stream, kind="stable")
-    work, stream = work_of(events, rows[order]), stream[order]
+    streams = streams_of(events, rows)
+    work, stream = work_of(events, rows[streams.order]), streams.of_item[streams.order]
     free = latest_end_before(stream, work.end)
     free = np.where(np.diff(stream, prepend=-1) == 0, np.minimum(free, work.start), work.start)
-    by_cause = _by_cause(events, work, free)
+    by_cause = _by_cause(events, work, free, _main_streams(streams)[stream])
     item, cause = np.nonzero(by_cause.T)
     ending = {
         **step_key(events, work.row, by_step),
@@ -74,7 +74,13 @@ def _parts(events: ProcessEvents, by_step: bool, origin: int) -> Columns:
     return take(ending, item) | {"cause": cause, "idle_ns": by_cause[cause, item]}
 
 
-def _by_cause(events: ProcessEvents, work: Work, free: Ints) -> Ints:
+def _main_streams(streams: Groups) -> Flags:
+    """Whether each stream has the most work items of its device."""
+    devices = Groups(device=streams.keys["device"])
+    return np.asarray(streams.count == devices.max(streams.count)[devices.of_item])
+
+
+def _by_cause(events: ProcessEvents, work: Work, free: Ints, on_main: Flags) -> Ints:
     """The gap from `free` to each item's start, with a row for each of `CAUSES`."""
     known = work.launch >= 0
     # A blocking copy or a graph launch hands its work over long before it returns.
@@ -86,15 +92,18 @@ def _by_cause(events: ProcessEvents, work: Work, free: Ints) -> Ints:
     calls = np.unique(work.launch[known])
     previous = pick(calls, np.searchsorted(calls, work.launch) - 1)
     turned = np.where(previous >= 0, np.clip(events.end(previous), free, ready), free)
+    # A main stream that stands still along with all others does wait for the host.
+    unused = np.where(on_main, covered_between(work.start, work.end, free, turned), turned - free)
     syncs = events.named(lambda name: "Synchronize" in name, Kind.API_CALL)
     blocked = covered_between(events.start[syncs], events.end(syncs), turned, ready)
+    on_host = ready - free - unused - blocked
 
     rest = work.start - ready
     short = rest <= _MOST_OVERHEAD_NS
     released = ~short & _follows_other_work(work, ready)
     launching = ~released & np.where(short, ready > free, in_call)
     causes = launching, short & ~launching, released, ~(short | released | launching)
-    return np.stack([turned - free, ready - turned - blocked, blocked, *(rest * c for c in causes)])
+    return np.stack([unused, on_host, blocked, *(rest * c for c in causes)])
 
 
 def _follows_other_work(work: Work, ready: Ints) -> Flags:

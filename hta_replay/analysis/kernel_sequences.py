@@ -13,11 +13,18 @@ from hta_replay.analysis.tables import (
     names_of,
     take,
 )
-from hta_replay.analysis.work import RECORD_HOST, has, launched, need_launches, step_key
+from hta_replay.analysis.work import (
+    RECORD_HOST,
+    Work,
+    has,
+    launched_work,
+    need_launches,
+    note_unlaunched,
+    step_key,
+)
 from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
 from hta_replay.trace.kinds import Kind, name_pattern
-from hta_replay.trace.links import device_work
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 
 SEPARATOR = " | "
@@ -37,12 +44,19 @@ def kernel_sequences(
     found = [_candidates(events, operator) for events in events_by_process(trace)]
     if not any(map(len, found)):
         raise InputError(f"No operator or annotation has {operator!r} in its name.")
-    frame = by_rank(
-        trace,
-        lambda events: _sequences_of(events, found[events.index], min_length, by_step),
-        operator=names_of(trace),
-    )
-    return frame.astype({"kernels": "str"})
+    work = launched_work(trace)
+
+    def columns_of(events: ProcessEvents) -> Columns:
+        return _sequences_of(events, work[events.index], found[events.index], min_length, by_step)
+
+    frame = by_rank(trace, columns_of, operator=names_of(trace)).astype({"kernels": "str"})
+    note_unlaunched(frame, trace, work)
+    if frame.empty:
+        frame.attrs.setdefault("assumptions", []).append(
+            f"No such call launches {min_length} or more kernels. A CUDA graph is often launched "
+            "outside every operator: name an annotation around it as the operator."
+        )
+    return frame
 
 
 def number_series(owner: Ints, name: Ints) -> tuple[Groups, Ints]:
@@ -62,9 +76,10 @@ def _candidates(events: ProcessEvents, operator: str | None) -> Ints:
     return events.named(name_pattern(operator).search, Kind.OPERATOR, Kind.ANNOTATION)
 
 
-def _sequences_of(events: ProcessEvents, rows: Ints, min_length: int, by_step: bool) -> Columns:
+def _sequences_of(
+    events: ProcessEvents, work: Work, rows: Ints, min_length: int, by_step: bool
+) -> Columns:
     rows = rows[outermost(events.thread(rows), events.start[rows], events.end(rows))]
-    work = launched(events, device_work(events))
     spans = events.thread(rows), events.start[rows], events.end(rows)
     owner = innermost(*spans, events.thread(work.launch), events.start[work.launch])
     order = np.argsort(owner, kind="stable")[np.count_nonzero(owner < 0) :]

@@ -5,7 +5,15 @@ import pandas as pd
 
 from hta_replay.analysis.sweeps import latest_end_before
 from hta_replay.analysis.tables import Columns, Groups, by_rank, largest_first, names_of
-from hta_replay.analysis.work import launched, need_launches, origin_ns, step_key, streams_of
+from hta_replay.analysis.work import (
+    Work,
+    launched_work,
+    need_launches,
+    note_unlaunched,
+    origins_ns,
+    step_key,
+    streams_of,
+)
 from hta_replay.arrays import Ints
 from hta_replay.trace.links import device_work
 from hta_replay.trace.model import ProcessEvents, Trace
@@ -21,17 +29,18 @@ def launch_stats(trace: Trace, *, by_step: bool = False, detail: bool = False) -
     host than their work on the device, and `slow_launches` over 50 us.
     """
     need_launches(trace, by_step)
+    origins, work = origins_ns(trace), launched_work(trace)
 
     def columns_of(events: ProcessEvents) -> Columns:
-        each = _launches(events, by_step, origin_ns(trace, events))
+        each = _launches(events, work[events.index], by_step, origins[events.process.run])
         return each if detail else _totals(each)
 
-    return by_rank(trace, columns_of, call=names_of(trace), name=names_of(trace))
+    frame = by_rank(trace, columns_of, call=names_of(trace), name=names_of(trace))
+    return note_unlaunched(frame, trace, work)
 
 
-def _launches(events: ProcessEvents, by_step: bool, origin: int) -> Columns:
+def _launches(events: ProcessEvents, work: Work, by_step: bool, origin: int) -> Columns:
     rows = device_work(events)
-    work = launched(events, rows)
     by_call = Groups(call=work.launch)
     call, first = by_call.keys["call"], work.row[by_call.first]
     start = events.start[first]
@@ -52,8 +61,8 @@ def _launches(events: ProcessEvents, by_step: bool, origin: int) -> Columns:
 
 
 def _stream_free_ns(events: ProcessEvents, rows: Ints) -> Ints:
-    stream = streams_of(events, rows).of_item
-    order = np.argsort(stream, kind="stable")
+    streams = streams_of(events, rows)
+    stream, order = streams.of_item, streams.order
     free = np.empty(len(rows), dtype=np.int64)
     free[order] = latest_end_before(stream[order], events.end(rows[order]))
     return free

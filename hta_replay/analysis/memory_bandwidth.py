@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from hta_replay.analysis.copies import DIRECTIONS, copies_of, volume
+from hta_replay.analysis.copies import DIRECTIONS, copies_of, note_unsized, volume
 from hta_replay.analysis.tables import Columns, Groups, by_rank, names_of, ratio
-from hta_replay.analysis.work import need_device_work, origin_ns, step_key
+from hta_replay.analysis.work import need_device_work, origins_ns, step_key
 from hta_replay.trace.model import ProcessEvents, Trace
 
 
@@ -15,6 +15,7 @@ def memory_bandwidth(trace: Trace, *, by_step: bool = False, detail: bool = Fals
     no bytes in the trace and are in no rate.
     """
     need_device_work(trace, by_step)
+    origins = origins_ns(trace)
 
     def columns_of(events: ProcessEvents) -> Columns:
         copies = copies_of(trace, events)
@@ -28,10 +29,10 @@ def memory_bandwidth(trace: Trace, *, by_step: bool = False, detail: bool = Fals
         return keys | {
             "event": events.rows.start + copies.row,
             "name": events.name[copies.row],
-            "start_us": (events.start[copies.row] - origin_ns(trace, events)) / 1000,
+            "start_us": (events.start[copies.row] - origins[events.process.run]) / 1000,
             "duration_us": duration / 1000,
             "size_bytes": copies.size_bytes,
             "bandwidth_gbps": rate,
         }
 
-    return by_rank(trace, columns_of, direction=DIRECTIONS, name=names_of(trace))
+    return note_unsized(by_rank(trace, columns_of, direction=DIRECTIONS, name=names_of(trace)))

@@ -1,5 +1,7 @@
 """How much of the communication runs beside compute."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -27,15 +29,16 @@ def overlap(trace: Trace, *, by_step: bool = False, waiting: bool = True) -> pd.
 
 
 def _waits(trace: Trace) -> Waits:
-    found = {}
+    found: dict[Any, tuple[Ints, Ints]] = {}
     for run in match_collectives(trace):
-        collective, process, row, start, waits = (
-            run.calls[name].to_numpy()
-            for name in ("collective", "process", "row", "start_ns", "waits")
+        collective, row, start, waits = (
+            run.calls[name].to_numpy() for name in ("collective", "row", "start_ns", "waits")
         )
         waited = np.where(waits, run.table["arrival_ns"].to_numpy()[collective] - start, 0)
-        for index in np.unique(process[run.table["members"].to_numpy()[collective] > 1]).tolist():
-            found[index] = row[process == index], waited[process == index]
+        shared = run.table["members"].to_numpy()[collective] > 1
+        for index, own in run.calls.groupby("process").indices.items():
+            if shared[own].any():
+                found[index] = row[own], waited[own]
     return found
 
 

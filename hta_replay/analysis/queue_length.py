@@ -5,9 +5,17 @@ import pandas as pd
 
 from hta_replay.analysis.sweeps import intersections, levels
 from hta_replay.analysis.tables import Columns, Groups, by_rank, names_of, take
-from hta_replay.analysis.work import host_windows, launched, need_launches, origin_ns, streams_of
-from hta_replay.arrays import Ints
-from hta_replay.trace.links import device_work, step_at
+from hta_replay.analysis.work import (
+    Work,
+    host_windows,
+    launched_work,
+    need_launches,
+    note_unlaunched,
+    origins_ns,
+    streams_of,
+)
+from hta_replay.arrays import Flags, Ints
+from hta_replay.trace.links import step_at
 from hta_replay.trace.model import ProcessEvents, Trace
 
 _FULL = 1024  # CUDA holds launches back from here on
@@ -17,33 +25,37 @@ def queue_length(trace: Trace, *, by_step: bool = False, detail: bool = False) -
     """A row for each stream, weighted by time from its first launch to its last start.
 
     Work is in the queue from the start of its launch call to its own start; without a recorded
-    launch it is left out. `full_us` is the time at 1,024 or more. A step is the host's.
-    With `detail`, the `length` after each change.
+    launch it is left out. `full_us` is the time in which 1,024 or more calls wait. A step is the
+    host's. With `detail`, the `length` after each change.
     """
     need_launches(trace, by_step)
+    origins, work = origins_ns(trace), launched_work(trace)
 
     def columns_of(events: ProcessEvents) -> Columns:
-        where, times, length = _changes(events)
+        where, times, (length, calls) = _changes(events, work[events.index])
         if not detail:
-            return _totals(events, where, times, length, by_step)
+            return _totals(events, where, times, length, calls >= _FULL, by_step)
         step = {"step": step_at(events, times)} if by_step else {}
-        start_us = (times - origin_ns(trace, events)) / 1000
+        start_us = (times - origins[events.process.run]) / 1000
         return step | where | {"start_us": start_us, "length": length}
 
-    return by_rank(trace, columns_of, device=names_of(trace, "pid"))
+    return note_unlaunched(by_rank(trace, columns_of, device=names_of(trace, "pid")), trace, work)
 
 
-def _changes(events: ProcessEvents) -> tuple[Columns, Ints, Ints]:
-    work = launched(events, device_work(events))
+def _changes(events: ProcessEvents, work: Work) -> tuple[Columns, Ints, Ints]:
+    """Each change's stream and time, and how many items and how many calls then wait."""
     streams = streams_of(events, work.row)
     # A device's clock can run behind its host's, so that work seems to start before its launch.
     asked = np.minimum(events.start[work.launch], work.start)
-    stream, times, length = levels(streams.of_item, asked, work.start)
-    return take(streams.keys, stream), times, length
+    launches = Groups(call=work.launch, stream=streams.of_item)
+    weights = np.stack((np.ones_like(asked), np.zeros_like(asked)))
+    weights[1, launches.first] = 1  # a graph takes one place, however many kernels it has
+    stream, times, waiting = levels(streams.of_item, asked, work.start, weights)
+    return take(streams.keys, stream), times, waiting
 
 
 def _totals(
-    events: ProcessEvents, where: Columns, times: Ints, length: Ints, by_step: bool
+    events: ProcessEvents, where: Columns, times: Ints, length: Ints, full: Flags, by_step: bool
 ) -> Columns:
     goes_on = (np.diff(where["device"]) == 0) & (np.diff(where["stream"]) == 0)
     until = np.append(np.where(goes_on, times[1:], times[:-1]), times[-1:])
@@ -59,5 +71,5 @@ def _totals(
         "mean_length": groups.sum(held * length.astype(float)) / span,
         "max_length": groups.max(length),
         "empty_pct": 100 * groups.sum(held * (length == 0)) / span,
-        "full_us": groups.sum(held * (length >= _FULL)) / 1000,
+        "full_us": groups.sum(held * full[change]) / 1000,
     }

@@ -1,13 +1,15 @@
 """Who arrives last at collectives, and how long the others wait."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import pandas as pd
 
 from hta_replay.analysis.breakdown import basis_of
 from hta_replay.analysis.tables import Columns, Groups, frame_of, names_of, take
 from hta_replay.analysis.work import RECORD_DEVICE, device_windows, has, need_steps
-from hta_replay.arrays import Flags, Ints
-from hta_replay.collectives.match import Collectives, match_collectives
+from hta_replay.arrays import Flags, Ints, by_key
+from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
 from hta_replay.errors import InputError
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import step_of
@@ -36,7 +38,15 @@ def stragglers(trace: Trace, *, by_step: bool = False, detail: bool = False) -> 
             "rank, and load the folder that holds all their traces."
         )
     parts = [(_each if detail else _totals)(run, calls, by_step) for run, calls in found]
-    return frame_of(parts, {"name": names_of(trace)})
+    frame = frame_of(parts, {"name": names_of(trace)})
+    frame.attrs["assumptions"] = [*_assumptions([run for run, _ in found])]
+    return frame
+
+
+def _assumptions(runs: Sequence[Collectives]) -> Iterator[str]:
+    if any(len(run.processes) < run.world_size for run in runs):
+        yield "Only the loaded ranks are compared. One that is not loaded may come later still."
+    yield from matching_notices(runs)
 
 
 def _arrivals(run: Collectives) -> Columns:
@@ -49,16 +59,15 @@ def _arrivals(run: Collectives) -> Columns:
     collective, start = calls["collective"], calls["start_ns"]
     members = Groups(collective=collective)
     # Of two in the middle the earlier, so that one of two ranks can be late.
-    usual = start[np.lexsort((start, collective))][
-        np.cumsum(members.count) - members.count // 2 - 1
-    ]
+    usual, _ = members.middles(start)
     arrival = run.table["arrival_ns"].to_numpy()[collective]
     wait = np.where(calls["waits"], arrival - start, 0)
     others_wait = members.sum(wait) / np.maximum(members.count - 1, 1)
     last = (start == arrival) & (members.min(start)[members.of_item] < arrival)
     calls["step"], calls["name"], calls["event"] = np.zeros((3, len(start)), dtype=np.int64)
+    first, order = by_key(calls["process"], run.processes[-1].index + 1)
     for events in run.processes:
-        own = calls["process"] == events.index
+        own = order[first[events.index] : first[events.index + 1]]
         rows = calls["row"][own]
         calls["step"][own], calls["name"][own] = step_of(events, rows), events.name[rows]
         calls["event"][own] = events.rows.start + rows
@@ -107,7 +116,7 @@ def _late_in_step(run: Collectives, steps: Groups, calls: Columns) -> Flags:
     """For each rank and step. Where there are no steps, the span stands for one."""
     late, step = steps.sum(calls["late_ns"]), steps.keys["step"]
     peers = Groups(step=step)
-    usual = late[np.lexsort((late, step))][np.cumsum(peers.count) - peers.count // 2 - 1]
+    usual, _ = peers.middles(late)
     stepped = bool((step >= 0).any())
     least = _LATE_SHARE_OF_STEP * np.median(_lengths_ns(run, stepped))
     return np.asarray((late - usual[peers.of_item] > least) & ((step >= 0) == stepped))

@@ -41,16 +41,17 @@ def time_by_mix(start: Ints, end: Ints, label: Ints, labels: int) -> Ints:
     return totals
 
 
-def levels(group: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
-    """How many of a group's intervals are open: the group, time and count after each change.
+def levels(group: Ints, start: Ints, end: Ints, weights: Ints) -> tuple[Ints, Ints, Ints]:
+    """The summed weight of a group's open intervals: the group, time and sum after each change.
 
-    In order of group and time. Changes at one time count as one.
+    In order of group and time. Changes at one time count as one. `weights` can have several rows.
     """
     group, times = np.tile(group, 2), np.append(start, end)
     order = np.lexsort((times, group))
-    group, times, level = group[order], times[order], np.cumsum(np.where(order < len(start), 1, -1))
+    group, times = group[order], times[order]
+    level = np.append(weights, -weights, axis=-1)[..., order].cumsum(axis=-1)
     last = (np.diff(group, append=-1) != 0) | (np.diff(times, append=0) != 0)
-    return group[last], times[last], level[last]
+    return group[last], times[last], level[..., last]
 
 
 def latest_end_before(group: Ints, end: Ints) -> Ints:

@@ -20,30 +20,34 @@ class Groups:
 
     def __init__(self, **keys: Ints) -> None:
         columns = list(keys.values())
-        self._order = np.lexsort(columns[::-1])
-        new = np.arange(len(self._order)) == 0
+        self.order: Ints = np.lexsort(columns[::-1])
+        new = np.arange(len(self.order)) == 0
         for column in columns:
-            new[1:] |= np.diff(column[self._order]) != 0
+            new[1:] |= np.diff(column[self.order]) != 0
         self._heads = np.flatnonzero(new)
-        self.first: Ints = self._order[self._heads]
+        self.first: Ints = self.order[self._heads]
         self.keys: Columns = {name: column[self.first] for name, column in keys.items()}
         self.count: Ints = np.diff(self._heads, append=len(new))
         self.of_item: Ints = np.empty(len(new), dtype=np.int64)
-        self.of_item[self._order] = np.cumsum(new) - 1
+        self.of_item[self.order] = np.cumsum(new) - 1
 
     def sum(self, values: Values) -> Values:
-        return np.add.reduceat(values[self._order], self._heads)
+        return np.add.reduceat(values[self.order], self._heads)
 
     def min(self, values: Values) -> Values:
-        return np.fmin.reduceat(values[self._order], self._heads)
+        return np.fmin.reduceat(values[self.order], self._heads)
 
     def max(self, values: Values) -> Values:
-        return np.fmax.reduceat(values[self._order], self._heads)
+        return np.fmax.reduceat(values[self.order], self._heads)
 
     def median(self, values: Values) -> Floats:
+        lower, upper = self.middles(values)
+        return np.asarray((lower + upper) / 2)
+
+    def middles(self, values: Values) -> tuple[Values, Values]:
+        """The two values in the middle, which are one if their number is odd."""
         ranked = values[np.lexsort((values, self.of_item))]
-        lower, upper = self._heads + (self.count - 1) // 2, self._heads + self.count // 2
-        return np.asarray((ranked[lower] + ranked[upper]) / 2)
+        return ranked[self._heads + (self.count - 1) // 2], ranked[self._heads + self.count // 2]
 
     def deviation(self, values: Values) -> Floats:
         """The sample's standard deviation; NaN for a single item."""

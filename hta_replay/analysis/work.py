@@ -1,16 +1,19 @@
 """What the analyses of device work share: launches, streams, steps, and what a trace must hold."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.analysis.pace import device_step_bounds
+from hta_replay.analysis.steps import rank_keys
 from hta_replay.analysis.tables import Columns, Groups
 from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
 from hta_replay.trace.kinds import LAST_DEVICE_WORK, Kind
-from hta_replay.trace.links import call_with, step_marks, step_numbers, step_of
-from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
+from hta_replay.trace.links import call_with, device_work, step_marks, step_numbers, step_of
+from hta_replay.trace.model import ProcessEvents, Trace, events_by_process, events_by_run
 
 RECORD_DEVICE = "Profile with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
 RECORD_HOST = "Profile with ProfilerActivity.CPU among the activities."
@@ -72,10 +75,12 @@ def host_windows(events: ProcessEvents, by_step: bool) -> Windows:
     return Windows({}, np.array([-(2**63) + 1]), np.array([2**63 - 1]))
 
 
-def origin_ns(trace: Trace, events: ProcessEvents) -> int:
-    """The start of the run's first event, from which times in results count."""
-    peers = (other for other in events_by_process(trace) if other.process.run == events.process.run)
-    return min((int(other.start[0]) for other in peers if len(other.start)), default=0)
+def origins_ns(trace: Trace) -> dict[int, int]:
+    """By run: the start of its first event, from which times in results count."""
+    return {
+        run[0].process.run: min((int(each.start[0]) for each in run if len(each.start)), default=0)
+        for run in events_by_run(trace)
+    }
 
 
 def has(trace: Trace, *kinds: Kind) -> bool:
@@ -83,8 +88,7 @@ def has(trace: Trace, *kinds: Kind) -> bool:
 
 
 def need_steps(trace: Trace, by_step: bool) -> None:
-    if by_step and not any(len(step_marks(events)) for events in events_by_process(trace)):
-        raise InputError("The trace marks no steps. Call the profiler's step() after each one.")
+    rank_keys(trace, by_step)
 
 
 def need_device_work(trace: Trace, by_step: bool) -> None:
@@ -97,3 +101,19 @@ def need_launches(trace: Trace, by_step: bool) -> None:
     need_device_work(trace, by_step)
     if not has(trace, Kind.API_CALL):
         raise InputError(f"The trace has no launch calls. {RECORD_DEVICE}")
+
+
+def launched_work(trace: Trace) -> list[Work]:
+    """For each process, all its work whose launch was recorded, in order of launch."""
+    return [launched(events, device_work(events)) for events in events_by_process(trace)]
+
+
+def note_unlaunched(frame: pd.DataFrame, trace: Trace, used: Sequence[Work]) -> pd.DataFrame:
+    """State how much of the device's work is missing from a result."""
+    total = sum(len(device_work(events)) for events in events_by_process(trace))
+    if lacking := total - sum(len(work.row) for work in used):
+        frame.attrs["assumptions"] = [
+            f"{lacking:,} of {total:,} device events are left out, as their launch was not "
+            "recorded. Work that was queued before the profiler started has none."
+        ]
+    return frame
