@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from hta_replay.trace.columns import SPARSE_NUMBERS, SPARSE_TEXTS
 from hta_replay.trace.model import Process, Trace, Traffic
 from hta_replay.trace.saved.frames import Layout, to_frame, to_table
 
@@ -67,7 +68,7 @@ def unpack(text: bytes) -> tuple[Header, list[pd.DataFrame]]:
 
 
 def trace_of(events: pd.DataFrame, header: Header, frames: list[pd.DataFrame]) -> Trace:
-    sparse_args, *others = frames
+    sparse_args, others = _with_later_arguments(frames[0]), frames[1:]
     memory = dict(zip(header.memory, others, strict=False))
     traffic = None
     if header.clock_ahead_ns is not None:
@@ -77,3 +78,15 @@ def trace_of(events: pd.DataFrame, header: Header, frames: list[pd.DataFrame]) -
     return Trace(
         events, header.warnings, header.processes, sparse_args, header.assumptions, traffic, memory
     )
+
+
+def _with_later_arguments(sparse_args: pd.DataFrame) -> pd.DataFrame:
+    """An argument that the loader did not keep when the file was saved counts as not recorded."""
+    stored = set(sparse_args.columns.tolist())
+    for name in SPARSE_NUMBERS:
+        if name not in stored:
+            sparse_args[name] = -1
+    for name in SPARSE_TEXTS:
+        if name not in stored:
+            sparse_args[name] = pd.Series("", sparse_args.index, dtype="category")
+    return sparse_args

@@ -63,7 +63,8 @@ def without_strays(
 ) -> tuple[list[Saved], list[SkippedFile]]:
     """What was saved beside its traces must not pass for one more run of the job."""
     measured = [own.trace for own in saved if not own.trace.assumptions]
-    if not measured and (from_json is None or from_json.assumptions):
+    all_predicted = not measured and (from_json is None or from_json.assumptions)
+    if all_predicted or len(saved) + (from_json is not None) < 2:
         return list(saved), []
     seen = _recordings(from_json) if from_json else set()
     kept, skipped = [], []
