@@ -10,18 +10,15 @@ import yaml
 
 from hta_replay.arrays import Flags, Ints, by_key
 from hta_replay.errors import InputError
-from hta_replay.fabric.files import errors_about, read_text
+from hta_replay.fabric.files import errors_about
 from hta_replay.fabric.infer import node_roles
 from hta_replay.fabric.model import Fabric
 from hta_replay.fabric.names import NodeNames
 from hta_replay.fabric.options import Gbit, Options, checked, preset_fabric
+from hta_replay.fabric.yaml_text import entries, line_of, read_yaml
 
 VERSION = 1
-_MOST_BYTES = 256 << 10
-_MOST_DEPTH = 8
 _FAULTS = {"slow_links", "failed_links"}
-# Every value stays text until its field's type converts it, so YAML's guesses play no part.
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 class SlowLink(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,11 +36,13 @@ class Cluster(Options, kw_only=True):
 
 def read_cluster(path: Path, gpus: int | None = None) -> Fabric:
     with errors_about(path):
-        root = _parse(read_text(path, _MOST_BYTES))
-        entries = {key.value: value for key, value in root.value}
-        if "version" not in entries or "preset" not in entries:
+        if not isinstance(root := read_yaml(path), yaml.MappingNode):
+            raise InputError("A cluster file holds 'key: value' lines, as in 'preset: dgx-h100'.")
+        _check_keys(root)
+        nodes = {key.value: value for key, value in root.value}
+        if "version" not in nodes or "preset" not in nodes:
             raise InputError(f"It needs the lines 'version: {VERSION}' and 'preset: NAME'.")
-        if entries["version"].value != str(VERSION):
+        if nodes["version"].value != str(VERSION):
             raise InputError(f"This release reads only version {VERSION} of the format.")
     values = {}
     for key, value in root.value:
@@ -54,45 +53,16 @@ def read_cluster(path: Path, gpus: int | None = None) -> Fabric:
     with errors_about(path):
         fabric = preset_fabric(cluster.preset or "", cluster, gpus)
     places = {
-        key: [_place(path, item) for item in entries[key].value] for key in _FAULTS & set(values)
+        key: [_place(path, item) for item in nodes[key].value] for key in _FAULTS & set(values)
     }
     return replace(_with_faults(fabric, cluster, places), name=cluster.name or path.name)
 
 
-def _parse(text: str) -> yaml.MappingNode:
-    try:
-        _check_extent(text)
-        root = yaml.compose(text, _LOADER)
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).split()).replace('in "<unicode string>",', "at")
-        raise InputError(f"It is not valid YAML: {cause}.") from error
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError("A cluster file holds 'key: value' lines, such as 'preset: dgx-h100'.")
-    _check_keys(root)
-    return root
-
-
-def _check_extent(text: str) -> None:
-    """Event by event, before anything is built."""
-    depth = 0
-    for event in yaml.parse(text, _LOADER):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        line = event.start_mark.line + 1 if event.start_mark else 1
-        if isinstance(event, yaml.AliasEvent):
-            raise InputError(f"Line {line} has an alias (*). Write the value out.")
-        if depth > _MOST_DEPTH:
-            raise InputError(f"Line {line} is nested more than {_MOST_DEPTH} deep.")
-
-
 def _check_keys(mapping: yaml.MappingNode) -> None:
     seen = set()
-    for key, _ in mapping.value:
-        line = key.start_mark.line + 1
-        if not isinstance(key, yaml.ScalarNode):
-            raise InputError(f"The key on line {line} is not a plain word.")
+    for key, _ in entries(mapping):
         if key.value in seen:
-            raise InputError(f"{key.value!r:.40} is given again on line {line}.")
+            raise InputError(f"{key.value!r:.40} is given again on line {line_of(key)}.")
         seen.add(key.value)
 
 
@@ -106,7 +76,7 @@ def _plain(node: yaml.Node) -> object:
 
 
 def _place(path: Path, node: yaml.Node) -> str:
-    return f"{path}, line {node.start_mark.line + 1}"
+    return f"{path}, line {line_of(node)}"
 
 
 def _with_faults(fabric: Fabric, cluster: Cluster, places: dict[str, list[str]]) -> Fabric:

@@ -5,14 +5,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hta_replay.errors import InputError
+from hta_replay.limits import Limit
+
+FILE_BYTES = Limit("HTA_REPLAY_MAX_FABRIC_BYTES", 128 << 20, "bytes")
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, limit: Limit = FILE_BYTES) -> str:
     try:
+        limit.check(path.stat().st_size)
+        content = bytearray()
         with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
-        if len(content) > most_bytes:
-            raise InputError(f"It is larger than the limit of {most_bytes >> 10:,} KiB.")
+            while block := file.read(1 << 20):  # a pipe has no size
+                content += block
+                limit.check(len(content))
         return content.decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"It can't be read: {error.strerror}.") from error

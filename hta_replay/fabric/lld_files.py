@@ -13,7 +13,6 @@ from msgspec import Struct
 from hta_replay.errors import InputError
 from hta_replay.fabric.files import errors_about, read_text
 
-_MOST_BYTES = 128 << 20
 _OXC_INDEX = re.compile(r"\(\d+\)$")
 _Document = TypeVar("_Document")
 
@@ -148,6 +147,6 @@ def _cross(oxc: str, *ports: str | int) -> Cross:
 def _decode(path: Path, kind: type[_Document], what: str) -> _Document:
     with errors_about(path):
         try:
-            return msgspec.json.decode(read_text(path, _MOST_BYTES), type=kind)
+            return msgspec.json.decode(read_text(path), type=kind)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"It is not {what}: {error}.") from error

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hta_replay.arrays import Floats, Ints
-from hta_replay.errors import InputError
+from hta_replay.limits import Limit
 
 MOST_GPUS = 1 << 17
-_MOST_NODES = 1 << 19
-_MOST_CABLES = 1 << 21
+_GPUS = Limit("HTA_REPLAY_MAX_GPUS", MOST_GPUS, "GPUs")
+_NODES = Limit("HTA_REPLAY_MAX_NODES", 1 << 19, "nodes")
+_CABLES = Limit("HTA_REPLAY_MAX_LINKS", 1 << 21, "links")
 LOCAL_LATENCY_NS = 25
 NETWORK_LATENCY_NS = 500
 
@@ -123,11 +124,5 @@ def meshes(gpus: int, gpus_per_mesh: int, bits_per_s: float) -> Cables:
 
 def check_size(gpus: int, nodes: int = 0, cables: float = 0) -> None:
     """Call before building, so that a slip of a few zeros can't fill the memory."""
-    limits = (
-        (gpus, MOST_GPUS, "GPUs"),
-        (nodes, _MOST_NODES, "nodes"),
-        (cables, _MOST_CABLES, "links"),
-    )
-    for count, most, noun in limits:
-        if count > most:
-            raise InputError(f"{count:,.0f} {noun} are more than the limit of {most:,}.")
+    for limit, count in (_GPUS, gpus), (_NODES, nodes), (_CABLES, cables):
+        limit.check(count)

@@ -13,11 +13,11 @@ from hta_replay.errors import InputError
 from hta_replay.fabric.build import build_fabric
 from hta_replay.fabric.health import oversubscription
 from hta_replay.fabric.infer import node_roles
-from hta_replay.fabric.model import MOST_GPUS, Fabric, Role
+from hta_replay.fabric.model import Fabric, Role
 from hta_replay.fabric.presets import ONE_SWITCH, PRESETS, RAILS, TOPOLOGIES, Preset, Topology
 
 _LEAST_GBIT = 1e-6
-Count = Annotated[int, Meta(ge=1, le=MOST_GPUS)]
+Count = Annotated[int, Meta(ge=1, le=2**31)]
 Gbit = Annotated[float, Meta(ge=_LEAST_GBIT, le=1e9)]
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _NETWORKS = ("ib", "roce", "efa", "slingshot", "tcp")

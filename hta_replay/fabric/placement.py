@@ -26,12 +26,14 @@ class Worker(NamedTuple):
     pp: int = 1
     role: str = "aggregated"  # or prefill, decode
     number: int = 0  # among the workers of its role
-    starts: Literal["beside", "node", "domain"] = "beside"  # the one before, or on a fresh ...
+    starts: Literal["beside", "node", "domain"] = "beside"  # the one before, or on a fresh one
+    cp: int = 1  # prefill context parallelism, just outside `tp`
+    reserved: int = 0  # GPUs that are kept for it, if more than it uses
 
     @property
     def replica_gpus(self) -> int:
         """Of one data-parallel rank."""
-        return self.tp * self.pp
+        return self.tp * self.cp * self.pp
 
     @property
     def gpus(self) -> int:
@@ -61,7 +63,8 @@ class Placement:
     chosen: int = 0  # the worker whose ranks a replay stands for
 
     def __post_init__(self) -> None:
-        check_size(sum(worker.gpus for worker in self.workers))
+        with errors_about("The placement"):
+            check_size(sum(max(worker.gpus, worker.reserved) for worker in self.workers))
 
     @property
     def worker(self) -> Worker:
@@ -87,13 +90,14 @@ class Placement:
     def _laid_out(self, per_node: int, nodes_per_domain: int) -> Iterator[Slots]:
         free = self.first_node * per_node  # the next GPU, counted over all nodes
         for worker in self.workers:
+            size = max(worker.gpus, worker.reserved)
             if worker.starts == "domain":
                 free = _rounded_up(free, per_node * nodes_per_domain)
-            elif worker.starts == "node" or free % per_node + worker.gpus > per_node:
+            elif worker.starts == "node" or free % per_node + size > per_node:
                 free = _rounded_up(free, per_node)
             gpu = free + _offsets(worker, per_node)
-            free = int(gpu[-1]) + 1
-            if worker.gpus > per_node:
+            free = max(int(gpu[-1]) + 1, free + size)
+            if size > per_node:
                 free = _rounded_up(free, per_node)
             node, device = np.divmod(gpu, per_node)
             dp_rank = np.arange(worker.gpus) // worker.replica_gpus

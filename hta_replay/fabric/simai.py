@@ -23,7 +23,6 @@ from hta_replay.fabric.model import (
     wire,
 )
 
-_MOST_BYTES = 128 << 20
 _NO_GPU_TYPE = "NONE"
 _NETWORK = "roce"  # what SimAI's ns-3 models
 _QUANTITY = re.compile(r"((?:\d{1,20}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)(.*)", re.ASCII)
@@ -62,7 +61,7 @@ class _Lines:
 
 def read_topology(path: Path) -> Fabric:
     with errors_about(path):
-        lines = _Lines(read_text(path, _MOST_BYTES))
+        lines = _Lines(read_text(path))
     try:
         header = _read_header(next(iter(lines), []))
         node_kind = _read_switches(lines, header)

@@ -93,10 +93,10 @@ BAD_FILES = {
     "needs a number": BASE + "failed_links: [[leaf, spine]]",
     "line 6: failed_links.0.: Expected": BASE + "failed_links: [leaf0, spine0]",
     "faster than its 400": BASE + "slow_links: [{between: [gpu0, leaf0], gbit: 800}]",
-    "Line 2 has an alias": ALIAS_BOMB,
-    "nested more than 8 deep": "a: " + "[" * 20 + "]" * 20,
+    "limit of 200,000 values": ALIAS_BOMB,
+    "Line 1 .* 32 levels": "a: " + "[" * 40 + "]" * 40,
     "nest": "a: " + "[" * 100_000,
-    "larger than the limit of 256 KiB": BASE + "#" * 300_000,
+    "limit of 1,048,576 bytes": BASE + "#" * 1_100_000,
     "more than the limit": "version: 1\npreset: dgx-h100\nhosts: 99999",
 }
 

@@ -204,9 +204,9 @@ def test_case_and_spaces_do_not_matter():
         ("dgx-h100:gpus_per_domain=12", "multiple of 8"),
         ("hpn-dual-plane:spines=3", "even"),
         ("fat-tree:spines=2,uplink_gbit=1,oversubscription=2", "at most two"),
-        ("dgx-h100:hosts=100000", "800,000 GPUs are more than the limit"),
-        ("spectrum-x:gpus=100000,spines=100000", "links are more than the limit"),
-        ("mi300x:gpus=65536,gpus_per_domain=65536", "links are more than the limit"),
+        ("dgx-h100:hosts=100000", "limit of 131,072 GPUs"),
+        ("spectrum-x:gpus=100000,spines=100000", "limit of 2,097,152 links"),
+        ("mi300x:gpus=65536,gpus_per_domain=65536", "limit of 2,097,152 links"),
     ],
 )
 def test_a_wrong_spec_says_what_is_right(spec, words):

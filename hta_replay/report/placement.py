@@ -1,0 +1,126 @@
+"""A deployment's launch as a summary of plain values, and on the screen."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from hta_replay.report.widgets import add_row, assumption_list, heading, line, new_table
+from hta_replay.serving.deployment import Deployment
+from hta_replay.serving.launch import Process, plan_processes
+from hta_replay.serving.problems import find_problems
+
+Summary = dict[str, Any]
+
+
+def summarize(deployment: Deployment) -> Summary:
+    processes = plan_processes(deployment)
+    placement = deployment.placement
+    return {
+        "schema": 1,
+        "name": deployment.name,
+        "launch": placement.launch,
+        "masked": placement.masked,
+        "gpus": sum(worker.gpus for worker in placement.workers),
+        "nodes": processes[-1].node + 1,
+        "gpus_per_node": deployment.gpus_per_node,
+        "nodes_per_domain": deployment.nodes_per_domain if deployment.fabric else None,
+        "processes": [process._asdict() for process in processes],
+        "problems": find_problems(deployment),
+        "assumptions": list(_assumptions(deployment, processes)),
+        "warnings": list(deployment.warnings),
+    }
+
+
+def _assumptions(deployment: Deployment, processes: list[Process]) -> Iterator[str]:
+    spans_nodes = any(slots.node[0] != slots.node[-1] for slots in deployment.slots)
+    if spans_nodes and deployment.fabric is None:
+        yield (
+            "NVLink domains were not checked, as nothing says what the machines are. "
+            "Add --fabric, as in --fabric gb200-nvl72."
+        )
+    elif spans_nodes and deployment.nodes_per_domain > 1:
+        yield (
+            f"The job's nodes fill NVLink domains of {deployment.nodes_per_domain} in order. "
+            "Only the scheduler can ensure that."
+        )
+    if any(flag.startswith("node") for process in processes for flag in process.flags):
+        yield "In the flags, node0, node1 and so on stand for the addresses of the job's nodes."
+
+
+def launch_screen(summary: Summary) -> Iterator[RenderableType]:
+    processes = summary["processes"]
+    if summary["name"]:
+        yield line("Recipe", summary["name"])
+    masking = "masked" if summary["masked"] else "not masked"
+    yield line("Launch", f"{summary['launch']}, devices {masking}")
+    yield line(
+        "Size",
+        f"GPUs: {summary['gpus']:,}, nodes: {summary['nodes']:,}, processes: {len(processes):,}",
+    )
+    yield heading("Processes")
+    yield _process_table(processes)
+    yield heading("vLLM flags")
+    yield _flag_table(processes)
+    if summary["assumptions"]:
+        yield from assumption_list(summary["assumptions"])
+
+
+def problems_screen(problems: Sequence[str]) -> Iterator[RenderableType]:
+    yield heading("Problems")
+    listed = Table.grid(padding=(0, 1))
+    for problem in problems:
+        what, separator, fix = problem.partition(" Fix: ")
+        add_row(listed, "-", what)
+        if separator:
+            add_row(listed, "", f"Fix: {fix}")
+    yield listed if problems else Text("None found.")
+
+
+def _process_table(processes: list[Summary]) -> Table:
+    table = new_table(
+        "worker", "node", "domain", "DP ranks", "devices", "visible", "balancing", "kv-events"
+    )
+    for process in processes:
+        add_row(
+            table,
+            _worker(process),
+            str(process["node"]),
+            "?" if process["domain"] is None else str(process["domain"]),
+            *(_span(process[key]) for key in ("ranks", "devices", "visible_devices")),
+            process["lb_mode"],
+            _span(process["kv_events_ports"]),
+        )
+    return table
+
+
+def _flag_table(processes: list[Summary]) -> Table:
+    """What all processes of a worker have is given once."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for worker, grouped in groupby(processes, _worker):
+        own = [(process, _paired(process["flags"])) for process in grouped]
+        shared = [flag for flag in own[0][1] if all(flag in flags for _, flags in own)]
+        add_row(table, worker, " ".join(shared) or "(none)")
+        for process, flags in own:
+            if rest := [flag for flag in flags if flag not in shared]:
+                place = f"  node {process['node']}, GPU {_span(process['devices'])}"
+                add_row(table, place, " ".join(rest))
+    return table
+
+
+def _paired(flags: list[str]) -> list[str]:
+    """As `--name=value`, which no line break can part."""
+    return "".join(f" {word}" if word.startswith("--") else f"={word}" for word in flags).split()
+
+
+def _worker(process: Summary) -> str:
+    return f"{process['role']} {process['worker']}"
+
+
+def _span(run: list[int]) -> str:
+    return f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
