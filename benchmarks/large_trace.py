@@ -13,6 +13,7 @@ from benchmarks.harness import HTA_REPLAY, ROOT, measure, print_table, shared
 CASES = ("tracelens/xdit_sd35", "hta/a100_cuda_graphs")  # mostly Python frames; dense in kernels
 SIZES_MB = (100, 300, 1000)
 SHIFT = 10**8  # of each copy's times and correlation ids; more than a case's own range
+STEP_SHIFT = 10  # more than a case has steps
 LOAD = """import sys, time, hta_replay as hr
 load = hr.load
 began = time.process_time()
@@ -26,13 +27,16 @@ def tile(source: Path, target: Path, megabytes: int) -> None:
     text = gzip.decompress(source.read_bytes())
     first = text.index(b"[", text.index(b'"traceEvents"')) + 1
     last = [found.start() + 1 for found in re.finditer(rb"\}\s*\]", text)][-1]
-    pieces = re.split(rb'("ts": ?|"correlation": ?)(\d+)', text[first:last])
+    pieces = re.split(rb'("ts": ?|"correlation": ?|"ProfilerStep#)(\d+)', text[first:last])
     numbers = [int(number) for number in pieces[2::3]]
+    shifts = [STEP_SHIFT if key.endswith(b"#") else SHIFT for key in pieces[1::2]]
     with target.open("wb") as out:
         out.write(text[:first])
         copies = 0
         while out.tell() < megabytes * 1e6:
-            pieces[2::3] = [b"%d" % (number + copies * SHIFT) for number in numbers]
+            pieces[2::3] = [
+                b"%d" % (n + copies * by) for n, by in zip(numbers, shifts, strict=True)
+            ]
             out.write((b"," if copies else b"") + b"".join(pieces))
             copies += 1
         out.write(text[last:])
