@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import pandas as pd
@@ -12,16 +13,19 @@ import pandas as pd
 from hta_replay.errors import InputError, TraceWarning
 from hta_replay.trace.compress import RankShare
 from hta_replay.trace.defaults import MAX_DURATION_US, ParserName
+from hta_replay.trace.engines import launch_notices
+from hta_replay.trace.file_names import by_product
 from hta_replay.trace.find import TraceFile, find_files
 from hta_replay.trace.frame import Part, build_frames, memory_frame
 from hta_replay.trace.kinds import kernel_patterns, name_pattern
+from hta_replay.trace.lockstep import communication_ends
 from hta_replay.trace.manifest import RankEntry
 from hta_replay.trace.metadata import read_metadata
 from hta_replay.trace.model import Process, Trace, events_by_process
 from hta_replay.trace.notices import count_of, file_notices, rank_notices, timeline_notices
 from hta_replay.trace.pool import read_files
 from hta_replay.trace.read import PARSERS, CleanFile, ReadOptions, SkippedFile
-from hta_replay.trace.runs import Claim, assign_runs
+from hta_replay.trace.runs import Claim, assign_runs, with_named_ranks
 from hta_replay.trace.saved.find import (
     FOREIGN,
     STRAY_PREDICTION,
@@ -72,9 +76,7 @@ def load(
 
     found = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
     parquet_files = dict.fromkeys(filter(is_parquet, found))
-    json_files = [file for file in found if file not in parquet_files]
-    results = read_files(json_files, options, workers, progress) if json_files else []
-    results = list(_without_stray_predictions(json_files, results))
+    results = _read_json([f for f in found if f not in parquet_files], options, workers, progress)
     files = [result for result in results if isinstance(result, CleanFile)]
     opened = [read_parquet_file(file, among_json=bool(files)) for file in parquet_files]
     skipped = [result for result in (*results, *opened) if isinstance(result, SkippedFile)]
@@ -97,6 +99,18 @@ def load(
     for path in predictions + [own.file.path for own in saved if own.trace.assumptions]:
         logging.getLogger("hta_replay").warning("%r is a prediction, not a measurement.", str(path))
     return trace
+
+
+def _read_json(
+    found: Sequence[TraceFile], options: ReadOptions, workers: int | None, progress: bool
+) -> list[CleanFile | SkippedFile]:
+    unread = {f: why for f in found if not f.named and (why := by_product(str(f.path)))}
+    wanted = [file for file in found if file not in unread]
+    results = read_files(wanted, options, workers, progress) if wanted else []
+    return [
+        *_without_stray_predictions(wanted, results),
+        *(SkippedFile(file.path, why) for file, why in unread.items()),
+    ]
 
 
 def _trace_of(
@@ -152,6 +166,7 @@ def _notices_of_ranks(trace: Trace, files: Sequence[CleanFile]) -> Iterator[str]
     timelines = {_valid_text(str(file.path)) for file in files if file.manifest}
     if len(files) > 1 or not timelines:
         yield from rank_notices(trace.processes)
+        yield from launch_notices(trace)
     for own in events_by_process(trace):
         if own.process.file not in timelines:
             where = f"{own.process.file}: rank {own.process.rank}"
@@ -172,7 +187,7 @@ def _split_into_processes(
         for file in files
         for share, stop in zip(file.shares, accumulate(s.events for s in file.shares), strict=True)
     ]
-    claims = [_claim(*piece) for piece in pieces]
+    claims = with_named_ranks([_claim(*piece) for piece in pieces])
     pairs, memory = [], {}
     for (file, share, rows), claim, (run, rank) in zip(
         pieces, claims, assign_runs(claims), strict=True
@@ -201,7 +216,15 @@ def _claim(file: CleanFile, share: RankShare, rows: slice) -> Claim:
     named_once = share.rank is None or (len(file.shares) == 1 and file.metadata.rank is not None)
     rank = file.metadata.rank if named_once else share.rank
     first_ns = int(starts[min(rows.start, len(starts) - 1)])
-    return Claim(rank, file.metadata.world_size, file.path.parent, first_ns)
+    return Claim(
+        rank,
+        file.metadata.world_size,
+        file.path.parent,
+        first_ns,
+        file_name=file.path.name,
+        host=file.metadata.host,
+        ends=partial(communication_ends, file.columns, rows),
+    )
 
 
 def _as_listed(process: Process, entry: RankEntry) -> Process:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from hta_replay.errors import InputError
-from hta_replay.trace.find import TraceFile
 from hta_replay.trace.model import Trace, events_by_process
 from hta_replay.trace.read import SkippedFile
 from hta_replay.trace.saved.names import JSON_SUFFIXES
+from hta_replay.trace.stored import TraceFile, is_web, open_stored
 
 FOREIGN = "is a Parquet file that `hta-replay save` did not write"
 STRAY_PREDICTION = "is a prediction among measured traces; name it to load it"
@@ -22,19 +22,14 @@ class Saved(NamedTuple):
     trace: Trace
 
 
-def open_stored(file: TraceFile) -> BinaryIO:
-    try:
-        return file.path.open("rb")
-    except OSError as error:
-        raise InputError(f"can't be opened ({error.strerror}).") from error
-
-
 def is_parquet(file: TraceFile) -> bool:
-    """By content, like the compressed files; by name only where it has too little content."""
+    """By content, unless the name says JSON, or a look would use up a pipe or cost a download."""
     name = str(file.path).lower()
-    is_pipe = os.path.exists(str(file.path)) and not os.path.isfile(str(file.path))  # noqa: PTH110, PTH113
-    if is_pipe or (name.endswith(JSON_SUFFIXES) and not file.named):
+    is_pipe = file.place is None and file.size is None and os.path.exists(file.path)  # noqa: PTH110
+    if is_pipe or name.endswith(JSON_SUFFIXES):
         return False
+    if is_web(file) and name.partition("?")[0].endswith((".parquet", *JSON_SUFFIXES)):
+        return name.partition("?")[0].endswith(".parquet")
     head = b""
     with suppress(InputError), open_stored(file) as stored:
         head = stored.read(len(_MAGIC))

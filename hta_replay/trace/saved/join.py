@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hta_replay.trace.file_names import named_by_engine
+from hta_replay.trace.kinds import Kind
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 from hta_replay.trace.notices import rank_notices
-from hta_replay.trace.runs import Claim, assign_runs
+from hta_replay.trace.runs import Claim, assign_runs, with_named_ranks
 
 _NO_TRAFFIC = (
     "A saved prediction was loaded with other traces, so a timeline of them shows no flows."
@@ -21,7 +23,7 @@ def join(traces: Sequence[Trace]) -> Trace:
     if len(traces) == 1:
         return traces[0]
     members = [(trace, own) for trace in traces for own in events_by_process(trace)]
-    places = assign_runs([_claim(*member) for member in members])
+    places = assign_runs(with_named_ranks([_claim(*member) for member in members]))
     placed = sorted(zip(places, members, strict=True), key=lambda pair: pair[0])
     processes, events, sparse_args, memory, first_row = [], [], [], {}, 0
     for number, ((run, rank), (trace, own)) in enumerate(placed):
@@ -52,8 +54,16 @@ def _claim(trace: Trace, own: ProcessEvents) -> Claim:
     starts = own.start if len(own.start) else trace.events["start_ns"].to_numpy()
     if trace.assumptions:  # a prediction's ranks belong with no others
         return Claim(process.rank, None, folder, int(starts[0]), (id(trace), process.run))
-    rank = process.rank if process.rank_known else None
-    return Claim(rank, process.metadata.world_size, folder, int(starts[0]))
+    from_name = process.metadata.rank is None and named_by_engine(process.file)
+    return Claim(
+        process.rank if process.rank_known and not from_name else None,
+        process.metadata.world_size,
+        folder,
+        int(starts[0]),
+        file_name=Path(process.file).name,
+        host=process.metadata.host,
+        ends=lambda: np.sort(own.end(own.of_kind(Kind.COMMUNICATION, Kind.FUSED))),
+    )
 
 
 def _concatenated(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
