@@ -29,7 +29,7 @@ def tile(source: Path, target: Path, megabytes: int) -> None:
     last = [found.start() + 1 for found in re.finditer(rb"\}\s*\]", text)][-1]
     pieces = re.split(rb'("ts": ?|"correlation": ?|"ProfilerStep#)(\d+)', text[first:last])
     numbers = [int(number) for number in pieces[2::3]]
-    shifts = [STEP_SHIFT if key.endswith(b"#") else SHIFT for key in pieces[1::2]]
+    shifts = [STEP_SHIFT if key.endswith(b"#") else SHIFT for key in pieces[1::3]]
     with target.open("wb") as out:
         out.write(text[:first])
         copies = 0
