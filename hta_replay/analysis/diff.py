@@ -28,6 +28,8 @@ class Diff:
     spread_us: float | None  # a change up to this is noise; None if each trace has one step
     before_steps: int
     after_steps: int
+    before_ranks: int
+    after_ranks: int
     categories: pd.DataFrame = field(repr=False)
     operators: pd.DataFrame = field(repr=False)
     kernels: pd.DataFrame = field(repr=False)
@@ -71,6 +73,8 @@ def diff(before: Trace, after: Trace) -> Diff:
         spread_us=float(total["spread_us"]) if has_spread else None,
         before_steps=sides[0].steps,
         after_steps=sides[1].steps,
+        before_ranks=sides[0].ranks,
+        after_ranks=sides[1].ranks,
         categories=categories.reset_index(),
         operators=operators.reset_index("on").reset_index(drop=True),
         kernels=compared("kernel"),
@@ -127,6 +131,9 @@ def _doubts(traces: dict[str, Trace], sides: tuple[Side, Side], basis: Basis) ->
             f"Only the trace {on_device[0]} has device events, so its categories are the "
             "device's and the other's are the host's."
         )
+    if slow := [side for side, figures in zip(traces, sides, strict=True) if figures.warms_up]:
+        which = "Each trace" if len(slow) > 1 else f"The trace {slow[0]}"
+        yield f"{which} begins with a slow step, which the tables and the spread leave out."
     for (side, trace), figures in zip(traces.items(), sides, strict=True):
         if (runs := len(events_by_run(trace))) > 1:
             yield f"The trace {side} holds {runs} runs, which are pooled. Name one run's files."

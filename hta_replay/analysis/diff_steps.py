@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from hta_replay.analysis.pace import device_step_bounds
+from hta_replay.analysis.pace import device_step_bounds, device_steps_ns
 from hta_replay.arrays import Ints
 from hta_replay.trace.intervals import merge
 from hta_replay.trace.kinds import Kind
@@ -25,7 +25,7 @@ CATEGORIES = ("compute", "exposed_comm", "memory", "idle")
 NO_OPERATOR = -1  # as the code of a name
 
 # A device whose steps are this much longer than its host's is falling behind it.
-_BEHIND = 1.02
+BEHIND = 1.02
 _ON_HOST = (Kind.OPERATOR, Kind.API_CALL, Kind.ANNOTATION, Kind.HOST_COMMUNICATION)
 
 
@@ -63,7 +63,19 @@ def basis_of(traces: Collection[Trace]) -> Basis:
     if not on_host.all():
         return "span"
     on_device = np.array([median_ns(trace, "device_step") for trace in traces])
-    return "device_step" if (on_device > _BEHIND * on_host).any() else "step"
+    # Steps that are as long as the host's can still hold other steps' kernels.
+    apart = np.array([_median_gap_ns(trace) for trace in traces])
+    behind = np.maximum(on_device, on_host + apart) > BEHIND * on_host
+    return "device_step" if behind.any() else "step"
+
+
+def _median_gap_ns(trace: Trace) -> float:
+    """By how much a step's length on the device usually differs from that on the host."""
+    gaps = [
+        device_steps_ns(events) - events.duration[step_marks(events)]
+        for events in events_by_process(trace)
+    ]
+    return float(np.median(np.abs(np.concatenate(gaps))))
 
 
 def median_ns(trace: Trace, basis: Basis) -> float:

@@ -1,5 +1,7 @@
 """A diff as plain data, which is what `--json` prints, and as one screen of text."""
 
+import os
+import shutil
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
@@ -14,19 +16,23 @@ from hta_replay.trace.notices import count_of
 
 BASES = {
     "step": "the median step",
-    "device_step": "the device's median step, as the host runs ahead",
+    "device_step": "the median device step (the host runs ahead)",
     "span": "the longest span, for lack of steps",
 }
 _MOST_LISTED = 50
 _MOST_SHOWN = 5
-_NAME_WIDTH = 33
+_LEAST_SHARE = 0.01  # of a table's largest change
+_LEAST_NOISE = 0.001  # of the step
+_FIGURE_WIDTH = 47  # of the columns beside the name
+_NAME_WIDTHS = 20, 90
 
 
 def summarize(result: Diff, threshold_pct: float | None = None) -> Summary:
     figures = ("basis", "before_us", "after_us", "change_us", "change_pct", "spread_us")
+    counts = ("before_steps", "after_steps", "before_ranks", "after_ranks")
     return {
         "schema": SCHEMA,
-        **{key: getattr(result, key) for key in (*figures, "before_steps", "after_steps")},
+        **{key: getattr(result, key) for key in (*figures, *counts)},
         "threshold_pct": threshold_pct,
         "regressed": None if threshold_pct is None else result.regressed(threshold_pct),
         "categories": _records(result.categories),
@@ -50,13 +56,12 @@ def diff_screen(summary: Summary) -> Iterator[RenderableType]:
 
 
 def headlines(summary: Summary) -> dict[str, str]:
-    steps = f"{summary['before_steps']:,} and {count_of(summary['after_steps'], 'step')}"
     texts = {
         "Span" if summary["basis"] == "span" else "Step": (
             f"{duration(summary['before_us'])} -> {duration(summary['after_us'])}: "
             f"{signed(summary['change_us'])} ({summary['change_pct']:+.1f}%)"
         ),
-        "Compared": BASES[summary["basis"]] + ("" if summary["basis"] == "span" else f"; {steps}"),
+        "Compared": f"{BASES[summary['basis']]}; {_sizes(summary)}",
         "Spread": _spread(summary),
     }
     if summary["threshold_pct"] is not None:
@@ -65,15 +70,19 @@ def headlines(summary: Summary) -> dict[str, str]:
 
 
 def named_tables(summary: Summary) -> Iterator[tuple[str, str, list[Summary]]]:
-    """Title, note and the rows that changed, of each table that has some."""
+    """Title, note and the rows that matter, of each table that has some."""
     device, host = ([r for r in summary["operators"] if r["on"] == on] for on in ("device", "host"))
     for title, note, rows in (
         ("By operator", "device time that it launched", device),
         ("By kernel", "these can overlap, and collectives include waiting", summary["kernels"]),
         ("On the host", "own time, on all threads", host),
     ):
-        if changed := [row for row in rows if round(row["change_us"], 2)]:
-            yield title, note, changed
+        least_us = max([0.005, *(_LEAST_SHARE * abs(row["change_us"]) for row in rows)])
+        noise_us = max(least_us, _LEAST_NOISE * summary["before_us"])
+        if shown := [
+            r for r in rows if abs(r["change_us"]) >= (noise_us if is_noise(r) else least_us)
+        ]:
+            yield title, note, shown
 
 
 def signed(microseconds: float) -> str:
@@ -87,7 +96,16 @@ def is_noise(row: Summary) -> bool:
 
 def calls_text(row: Summary) -> str:
     before, after = (significant(round(row[f"{side}_calls"], 1)) for side in ("before", "after"))
-    return before if before == after else f"{before}>{after}"
+    return before if before == after else f"{before}->{after}"
+
+
+def _sizes(summary: Summary) -> str:
+    before, after = (
+        f"{count_of(summary[f'{side}_steps'], 'step')} of " * (summary["basis"] != "span")
+        + count_of(summary[f"{side}_ranks"], "rank")
+        for side in ("before", "after")
+    )
+    return f"{before} each" if before == after else f"{before} -> {after}"
 
 
 def _spread(summary: Summary) -> str:
@@ -108,20 +126,32 @@ def _verdict(summary: Summary) -> str:
 def _table(title: str, note: str, rows: Sequence[Summary]) -> Iterator[RenderableType]:
     yield heading(title, note)
     counted = "before_calls" in rows[0]
+    names = [kernel_name(r["name"]) if counted else r["name"].replace("_", " ") for r in rows]
+    width = sorted((*_NAME_WIDTHS, shutil.get_terminal_size().columns - _FIGURE_WIDTH))[1]
     table = new_table("", "before", "after", "change", "calls" if counted else "spread")
-    for row in rows:
-        name = kernel_name(row["name"]) if counted else row["name"].replace("_", " ")
-        shown = Text(printable(name[: 2 * _NAME_WIDTH]))
-        shown.truncate(_NAME_WIDTH, overflow="ellipsis", pad=True)
-        spread = "-" if row["spread_us"] is None else duration(row["spread_us"])
+    for row, name in zip(rows, _told_apart(names, width), strict=True):
+        shown = Text(printable(name[: 2 * width]))
+        shown.truncate(width, overflow="ellipsis", pad=True)
         add_row(
             table,
             shown.plain,
             *(f"{duration(row[key]) if row[key] else '-':>9}" for key in ("before_us", "after_us")),
             f"{'~' * is_noise(row) + signed(row['change_us']):>10}",
-            calls_text(row) if counted else spread,
+            f"{calls_text(row) if counted else _spread_text(row):>9}",
         )
     yield table
+
+
+def _spread_text(row: Summary) -> str:
+    return duration(row["spread_us"]) if row["spread_us"] else "-"
+
+
+def _told_apart(names: Sequence[str], width: int) -> Iterator[str]:
+    """Names that begin alike lose their middle, up to a little before they differ."""
+    for name in names:
+        pairs = ([name, other] for other in names if other != name)
+        alike = max(map(len, map(os.path.commonprefix, pairs)), default=0)
+        yield f"{name[: width // 2]}…{name[alike - width // 5 :]}" if alike >= width - 2 else name
 
 
 def _records(frame: pd.DataFrame) -> list[Summary]:

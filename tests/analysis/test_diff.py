@@ -45,6 +45,7 @@ def test_runs_with_other_numbers_of_steps_and_ranks_compare_per_step(tmp_path):
     result = hr.diff(before, after)
     assert (result.before_us, result.after_us, result.change_pct) == (100, 140, 40)
     assert (result.basis, result.before_steps, result.after_steps) == ("step", 2, 5)
+    assert (result.before_ranks, result.after_ranks) == (1, 3)
     assert changes(result.categories) == {"compute": 30, "exposed_comm": 10, "memory": 0, "idle": 0}
     assert changes(result.kernels) == {"gemm": 30, "ncclDevKernel_AllReduce": 20}
     assert result.kernels["after_calls"].tolist() == [1, 1]
@@ -70,6 +71,30 @@ def test_the_spread_is_where_the_ranges_stop_to_overlap(tmp_path):
     assert slower.regressed(19) and not slower.regressed(20)
 
 
+def test_a_warm_up_step_does_not_hide_a_regression(tmp_path):
+    before = load_ranks(tmp_path / "a", [*job([5000, 70, 72, 74]), kernel("tune", 115, 30)])
+    result = hr.diff(before, load_ranks(tmp_path / "b", job([90, 92, 94])))
+    assert (result.change_us, result.spread_us) == (19, pytest.approx(0.6 + 1.6))
+    assert result.regressed(10)
+    assert result.kernels.set_index("name")["before_us"].to_dict()["tune"] == 0
+    assert "before begins with a slow step" in result.warnings[0]
+    stalled = load_ranks(tmp_path / "c", job([70, 72, 5000, 74]))
+    assert hr.diff(stalled, load_ranks(tmp_path / "b", job([90, 92, 94]))).spread_us > 1000
+
+
+def test_the_screen_tells_long_names_apart_and_omits_trifles(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(name, us, trifle_us):
+        tiles = [kernel(f"Cijk_{'Bias_' * 30}MT{size}x{size}", 10, us) for size in (64, 128)]
+        return str(write_trace(tmp_path / name, [*tiles, kernel("trifle", 10, trifle_us)]))
+
+    with pytest.raises(SystemExit):
+        main(["diff", run("a.json", 100, 5), run("b.json", 300, 6)])
+    out = capsys.readouterr().out
+    assert "MT64x64" in out and "MT128x128" in out and "trifle" not in out
+
+
 def test_a_kernel_of_some_steps_has_the_spread_of_all(tmp_path):
     before = load_ranks(tmp_path / "a", job([70] * 3))
     after = load_ranks(tmp_path / "b", [*job([70] * 3), kernel("rare", 115, 30, stream=9)])
@@ -92,6 +117,24 @@ def test_slower_kernels_show_where_the_host_does_not_wait_for_them(tmp_path):
     result = hr.diff(*(load_ranks(tmp_path / str(gemm), queued(gemm)) for gemm in (50, 80)))
     assert (result.basis, result.before_us, result.after_us) == ("device_step", 50, 80)
     assert changes(result.kernels) == {"gemm": 30}
+
+
+def test_the_uneven_steps_of_a_host_that_runs_ahead_are_not_noise(tmp_path):
+    def queued(gemm):
+        starts = [100, 160, 300, 360, 500]
+        return [
+            each
+            for n in range(4)
+            for each in (
+                step(n, starts[n], starts[n + 1] - starts[n]),
+                launch(starts[n] + 1, 1, n + 1),
+                kernel("gemm", 102 + gemm * n, gemm, correlation=n + 1),
+            )
+        ]
+
+    result = hr.diff(*(load_ranks(tmp_path / str(gemm), queued(gemm)) for gemm in (100, 101)))
+    assert (result.basis, result.before_us, result.after_us) == ("device_step", 100, 101)
+    assert result.spread_us < 2
 
 
 def test_spans_are_compared_where_either_has_no_steps(tmp_path):

@@ -9,6 +9,7 @@ import pandas as pd
 
 from hta_replay.analysis.breakdown import gpu_hours
 from hta_replay.analysis.diff import Diff
+from hta_replay.analysis.pace import device_step_us
 from hta_replay.report import diff as diff_report
 from hta_replay.report.html import overview, tables
 from hta_replay.report.html.overview import Figure
@@ -19,13 +20,14 @@ from hta_replay.report.html.render import (
     count_cell,
     label,
     left_out,
+    numbers_cell,
     render,
     share_cell,
     time_cell,
 )
 from hta_replay.report.summary import Summary, rank_summaries
 from hta_replay.report.text import byte_size, duration
-from hta_replay.trace.model import Trace
+from hta_replay.trace.model import Trace, events_by_process
 from hta_replay.trace.notices import count_of
 
 if TYPE_CHECKING:
@@ -38,12 +40,13 @@ _MOST_DRAWN_LINKS = 20_000  # more would take seconds, which showing a value mus
 
 
 def trace_html(trace: Trace) -> str:
-    ranks = rank_summaries(trace)
+    ranks, device_step = rank_summaries(trace), device_step_us(events_by_process(trace))
+    kind, verb = ("Predicted", "would go") if trace.assumptions else ("Measured", "went")
     return _card(
-        "Predicted trace" if trace.assumptions else "Measured trace",
+        f"{kind} trace",
         overview.loaded_text(ranks),
-        list(overview.key_figures(ranks, gpu_hours(trace))),
-        {"Where the time went": tables.rank_table(ranks, _MOST_ROWS)},
+        list(overview.key_figures(ranks, gpu_hours(trace), device_step)),
+        {f"Where the time {verb}": tables.rank_table(ranks, _MOST_ROWS)},
         trace.warnings,
         trace.assumptions,
     )
@@ -77,7 +80,7 @@ def sweep_html(sweep: pd.DataFrame) -> str:
     rows = [
         [
             *map(_sweep_cell, values.columns, row),
-            Cell(" ".join(str(assumptions.index(text) + 1) for text in texts), style="text marks"),
+            numbers_cell(assumptions, texts),
         ]
         for row, texts in zip(values.itertuples(index=False), stated, strict=True)
     ]
@@ -101,7 +104,8 @@ def diff_html(result: Diff) -> str:
         Figure("After", duration(result.after_us)),
         Figure("Change", f"{result.change_pct:+.1f}%", diff_report.signed(result.change_us)),
     ]
-    shown = {"By category": _changes(summary["categories"], "They sum to the change.")}
+    note = "They sum to the change. Changes beyond the spread between steps are coloured."
+    shown = {"By category": _changes(summary["categories"], note)}
     for title, note, rows in diff_report.named_tables(summary):
         shown[title] = _changes(rows[:_MOST_ROWS], f"{note.capitalize()}.")
     about = f"{texts['Compared']} · spread {texts['Spread']}"
@@ -118,7 +122,7 @@ def _changes(rows: Sequence[Summary], note: str) -> Table:
             tables.name_cell(row["name"].replace("_", " ") if is_part else row["name"]),
             *(time_cell(row[key] or None) for key in ("before_us", "after_us")),
             Cell(diff_report.signed(change), style=style),
-            time_cell(row["spread_us"]),
+            time_cell(row["spread_us"] or None),
         ]
 
     return Table(("", "before", "after", "change", "spread"), list(map(cells, rows)), [note])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hta_replay.analysis.diff_steps import BEHIND
 from hta_replay.report.summary import Summary, longest_span_us, step_durations_us
 from hta_replay.report.text import duration, significant
 from hta_replay.trace.notices import count_of
@@ -14,7 +15,9 @@ class Figure(NamedTuple):
     note: str = ""
 
 
-def key_figures(ranks: Sequence[Summary], gpu_hours: float) -> Iterator[Figure]:
+def key_figures(
+    ranks: Sequence[Summary], gpu_hours: float, device_step_us: float | None = None
+) -> Iterator[Figure]:
     steps = step_durations_us(ranks)
     if len(steps) == 1:
         yield Figure("Step", duration(steps.median()), "the only one")
@@ -23,6 +26,8 @@ def key_figures(ranks: Sequence[Summary], gpu_hours: float) -> Iterator[Figure]:
         yield Figure("Median step", duration(steps.median()), spread)
     else:
         yield Figure("Longest span", duration(longest_span_us(ranks)), "no steps are marked")
+    if device_step_us and device_step_us > BEHIND * steps.median():
+        yield Figure("Device step", duration(device_step_us), "the host runs ahead")
     on_device = any(rank["basis"] == "device" for rank in ranks)
     counted = [rank for rank in ranks if (rank["basis"] == "device") == on_device]
     if span_us := sum(rank["span_us"] for rank in counted):

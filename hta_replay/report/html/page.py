@@ -12,6 +12,7 @@ import pandas as pd
 from hta_replay.analysis.collectives import collective_totals
 from hta_replay.analysis.diff_steps import NO_OPERATOR, Basis, median_ns, named_times
 from hta_replay.analysis.kernels import kernel_totals
+from hta_replay.analysis.pace import device_step_us
 from hta_replay.collectives.match import Collectives, match_collectives
 from hta_replay.report.html import overview, steps, tables
 from hta_replay.report.html.file_names import FileNames
@@ -47,13 +48,14 @@ def report_html(trace: Trace, summary: Summary) -> str:
     parts = steps.step_parts(trace, basis)
     collectives = collective_totals(runs).astype({"size_bytes": "Int64"})
     devices = dict.fromkeys(process.metadata.device for process in trace.processes)
+    device_step = device_step_us(events_by_process(trace))
     script = asset("report.js")
     return render(
         "report.html",
         title=names.title,
         subtitle=" · ".join([*filter(None, list(devices)[:3]), overview.loaded_text(ranks)]),
         predicted=trace.assumptions[:_MOST_WARNINGS],
-        figures=list(overview.key_figures(ranks, summary["gpu_hours"])),
+        figures=list(overview.key_figures(ranks, summary["gpu_hours"], device_step)),
         findings=overview.findings_of(summary)[:_MOST_FINDINGS],
         why_no_findings=overview.why_no_findings(summary),
         warnings=summary["warnings"][:_MOST_WARNINGS],

@@ -75,6 +75,12 @@ def count_cell(count: int) -> Cell:
     return Cell(f"{count:,}", count)
 
 
+def numbers_cell(listed: Sequence[str], own: Sequence[str]) -> Cell:
+    """The places in a numbered list that apply to one row."""
+    numbers = (str(number) for number, text in enumerate(listed, 1) if text in own)
+    return Cell(" ".join(numbers), style="text marks")
+
+
 def is_known(value: float | None) -> bool:
     return value is not None and not math.isnan(value)
 

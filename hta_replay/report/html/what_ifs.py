@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hta_replay.analysis.diff_steps import BEHIND
 from hta_replay.analysis.pace import device_steps_ns
 from hta_replay.collectives.match import Collectives
 from hta_replay.errors import InputError
 from hta_replay.predict.job import Job, prepare
 from hta_replay.predict.what_if import WhatIf
-from hta_replay.report.html.render import Cell, Table, label, time_cell
+from hta_replay.report.html.render import Cell, Table, label, numbers_cell, time_cell
 from hta_replay.report.prediction import summarize_what_if
 from hta_replay.report.summary import Summary
 from hta_replay.report.text import duration
 from hta_replay.trace.model import Trace, events_by_process
 
 _MORE_RANKS = (2, 8)
-_NOTABLE_LAG = 0.02  # of a step
 _QUANTILES = (0.1, 0.9)
 _MOST_REMARKS = 16  # of each kind, for one row
 _HEADERS = ("what if", "", "predicted", "change", "range", "assumes", "option of replay")
@@ -90,7 +90,7 @@ def _questions(runs: Sequence[Collectives], summary: Summary) -> Iterator[Questi
 def _answer(trace: Trace, jobs: Sequence[Job], summary: Summary, question: Question) -> Answer:
     result, predicted = summarize_what_if(trace, summary["ranks"], jobs, question.what_if)
     if not any(
-        (result[f"{which}_device_step_us"] or 0) > (1 + _NOTABLE_LAG) * result[f"{which}_step_us"]
+        (result[f"{which}_device_step_us"] or 0) > BEHIND * result[f"{which}_step_us"]
         for which in ("measured", "predicted")
     ):
         return Answer(question, result, None)
@@ -117,14 +117,12 @@ def _table(answers: Sequence[Answer], figure: str, assumptions: list[str]) -> Ta
 
     rows = [[*timed("As measured", "idle", measured_us), Cell(key=0), Cell(), Cell(), Cell()]]
     for answer, us in zip(answers, times_us, strict=True):
-        own = answer.result["assumptions"]
-        numbers = [str(n) for n, text in enumerate(assumptions, 1) if text in own]
         rows.append(
             [
                 *timed(answer.question.title, "compute", us),
                 _change_cell(measured_us, us),
                 _range_cell(answer),
-                Cell(" ".join(numbers), style="text marks"),
+                numbers_cell(assumptions, answer.result["assumptions"]),
                 Cell(answer.question.option, style="code"),
             ]
         )
