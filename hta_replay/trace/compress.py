@@ -41,7 +41,7 @@ def compress(columns: Columns, max_duration_ns: int) -> list[RankShare]:
     on_device = (np.array(kinds, dtype=np.int8) <= LAST_DEVICE_WORK)[arrays["track"]]
     verdict = _judge(arrays["start_ns"], arrays["dur_ns"], on_device, max_duration_ns)
 
-    ranks, share_of_track, track_is_guessed = _ranks_in_file(tracks, arrays["track"])
+    ranks, share_of_track, track_is_guessed = ranks_in_file(tracks, arrays["track"])
     share = share_of_track[arrays["track"]]
     guessed = np.bincount(share[track_is_guessed[arrays["track"]]], minlength=len(ranks))
     counts = np.zeros((len(ranks), _KEPT + 1), dtype=np.int64)
@@ -120,7 +120,7 @@ def _untimed(start: Ints, duration: Ints, zero: Flags, timed: Flags, on_device: 
     return np.zeros_like(zero) if begins_at_zero else zero & on_device
 
 
-def _ranks_in_file(tracks: list[Track], track_codes: Ints) -> tuple[list[int | None], Ints, Flags]:
+def ranks_in_file(tracks: list[Track], track_codes: Ints) -> tuple[list[int | None], Ints, Flags]:
     """A merged file names a rank on most events.
 
     Returns the ranks, each track's place among them, and whether that place is a guess.

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import cast
 from xopen import xopen
 
 from hta_replay.errors import InputError
+from hta_replay.trace.stored import TraceFile, UnreachableError, cause_of, open_stored
 
 BLOCK_BYTES = 1 << 16  # small enough for a block and its events to stay in the CPU's cache
 
@@ -21,7 +21,9 @@ _TRAILING_BYTES = ("Not a gzipped file", "Unknown frame descriptor")
 class TraceReader:
     """A file's decompressed bytes. Compressed data that stops short reads as the file's end."""
 
-    def __init__(self, stored: io.BufferedReader, after_read: Callable[[], None]) -> None:
+    def __init__(
+        self, stored: io.BufferedReader, after_read: Callable[[], None] = lambda: None
+    ) -> None:
         self._stored = stored
         self._after_read = after_read
         self._position = 0
@@ -44,6 +46,8 @@ class TraceReader:
     def _next_part(self, size: int) -> bytes:
         try:
             return self._read_once(size)
+        except (InputError, MemoryError):
+            raise
         except Exception as error:  # every compression library has a class of its own
             if not isinstance(error, EOFError) and not any(
                 t in str(error) for t in _TRAILING_BYTES
@@ -79,13 +83,13 @@ def _decompressed(stored: io.BufferedReader) -> io.BufferedIOBase:
 
 
 @contextmanager
-def open_trace(path: Path, on_position: Callable[[int], None] | None) -> Iterator[TraceReader]:
+def open_trace(
+    file: TraceFile | Path, on_position: Callable[[int], None] | None
+) -> Iterator[TraceReader]:
     """`on_position` hears how many of the stored bytes have been read."""
-    try:
-        # Opened by descriptor, so that xopen goes by the content and not by the name.
-        with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as stored:
-            report = on_position if stored.seekable() else None
+    with open_stored(TraceFile(file) if isinstance(file, Path) else file) as stored:
+        report = on_position if stored.seekable() else None
+        try:
             yield TraceReader(stored, lambda: report(stored.tell()) if report else None)
-    except OSError as error:
-        link = f", a link to {path.readlink()}" if os.path.islink(path) else ""  # noqa: PTH114
-        raise InputError(f"can't be opened ({error.strerror or error}{link}).") from error
+        except OSError as error:
+            raise UnreachableError(f"can't be read ({cause_of(error)}).") from error

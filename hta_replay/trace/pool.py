@@ -1,13 +1,12 @@
 """Read many files, in worker processes when that pays, with a progress bar when it takes long."""
 
-import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from hta_replay.trace.find import TraceFile
 from hta_replay.trace.read import CleanFile, ReadOptions, SkippedFile, read_file
+from hta_replay.trace.stored import TraceFile
 
 # Starting workers takes about as long as reading this much JSON.
 _WORTH_WORKERS_BYTES = 120 << 20
@@ -19,9 +18,9 @@ _REDRAW_SECONDS = 0.1
 def read_files(
     files: Sequence[TraceFile], options: ReadOptions, workers: int | None, progress: bool
 ) -> list[CleanFile | SkippedFile]:
-    sizes = [f.path.stat().st_size if os.path.isfile(f.path) else 0 for f in files]  # noqa: PTH113
+    sizes = [file.size or 0 for file in files]
     workers = min(len(files), workers or _useful_workers(files, sizes))
-    if any(file.named and not size for file, size in zip(files, sizes, strict=True)):
+    if any(file.named and file.size is None for file in files):
         workers = 1  # a pipe is open in this process only
     results = []
     with ExitStack() as stack:

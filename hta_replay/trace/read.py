@@ -1,6 +1,5 @@
 """One file, from its path to clean columns. Runs in the loader's workers, so it needs no pandas."""
 
-import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,13 +11,14 @@ from hta_replay.trace.columns import ColumnBuilder, Columns, Damage
 from hta_replay.trace.compress import RankShare, add_time_base, compress, drop_untimed_memory
 from hta_replay.trace.defaults import ParserName
 from hta_replay.trace.files import BLOCK_BYTES, TraceReader, open_trace
-from hta_replay.trace.find import TraceFile
 from hta_replay.trace.manifest import Manifest, read_manifest, restore_times, restore_tracks
 from hta_replay.trace.metadata import Metadata, read_metadata, time_base_ns
 from hta_replay.trace.parsers import batched
 from hta_replay.trace.parsers.envelope import NotATraceError
 from hta_replay.trace.parsers.objects import UnsoundError, parse_streaming, parse_whole
+from hta_replay.trace.raw_spans import RawSpans, raw_spans
 from hta_replay.trace.schema import EventDecoder
+from hta_replay.trace.stored import TraceFile
 
 PARSERS: dict[str, Callable[[TraceReader, ColumnBuilder], None]] = {
     "batched": batched.parse,
@@ -36,6 +36,7 @@ class ReadOptions:
     parser: ParserName
     max_duration_ns: int
     extra_args: tuple[str, ...]
+    raw_spans: bool = False
 
 
 @dataclass
@@ -46,6 +47,7 @@ class CleanFile:
     shares: list[RankShare]
     damage: Damage
     manifest: Manifest | None  # of a timeline, whose shares have places in it for ranks
+    raw: RawSpans | None = None  # if the options ask for it
 
 
 @dataclass
@@ -59,11 +61,12 @@ def read_file(
 ) -> CleanFile | SkippedFile:
     """Skips a file that was not asked for by name and is plainly no trace."""
     try:
-        builder = _parse(file.path, options, on_position)
+        builder = _parse(file, options, on_position)
         metadata = read_metadata(builder.metadata)
         columns = builder.finish()
         if manifest := read_manifest(builder.metadata):
             restore_tracks(columns, manifest)
+        raw = raw_spans(columns) if options.raw_spans else None
         shares = compress(columns, options.max_duration_ns)
         builder.damage.untimed_memory_events = drop_untimed_memory(columns)
         if manifest:
@@ -74,41 +77,41 @@ def read_file(
         if not any(share.events for share in shares):
             raise _why_empty(shares[0], builder.damage)
     except InputError as error:
-        if not file.named and (reason := _why_foreign(file.path, error)):
+        if not file.named and (reason := _why_foreign(file, error)):
             return SkippedFile(file.path, reason)
         raise InputError(f"{file.path}: {error}") from error
-    return CleanFile(file.path, metadata, columns, shares, builder.damage, manifest)
+    return CleanFile(file.path, metadata, columns, shares, builder.damage, manifest, raw)
 
 
 def _parse(
-    path: Path, options: ReadOptions, on_position: Callable[[int], None] | None
+    file: TraceFile, options: ReadOptions, on_position: Callable[[int], None] | None
 ) -> ColumnBuilder:
     def attempt(parser: str) -> ColumnBuilder:
         builder = ColumnBuilder(EventDecoder(options.extra_args))
-        with open_trace(path, on_position) as reader:
+        with open_trace(file, on_position) as reader:
             PARSERS[parser](reader, builder)
         return builder
 
     try:
         # A pipe can be read only once, so it goes to the parser that never passes a file on.
-        return attempt(options.parser if os.path.isfile(path) else "batched")  # noqa: PTH113
+        return attempt("batched" if file.size is None else options.parser)
     except UnsoundError:
         return attempt("batched")
 
 
-def _why_foreign(path: Path, error: InputError) -> str | None:
+def _why_foreign(file: TraceFile, error: InputError) -> str | None:
     """Why a file that failed to load is no trace at all. None if it may be a damaged one."""
     reason = "has no traceEvents list"
     if isinstance(error, NotATraceError):
         return reason
-    head = b""
-    with suppress(InputError), open_trace(path, None) as reader:
+    head, name = b"", file.path.name
+    with suppress(InputError), open_trace(file, None) as reader:
         while len(head) < BLOCK_BYTES and (more := reader.read(_BYTES_PER_LOOK)):
             head += more
     head = head.replace(b"\0", b"").lstrip()  # so that UTF-16 shows its keys too
     if head.startswith((b"{", b"[")):
         return None if _TRACE_KEY.search(head) else reason
-    if _TRACE_NAME.search(path.name) or (".json" in path.name and _TRACE_KEY.search(head)):
+    if _TRACE_NAME.search(name) or (".json" in name and _TRACE_KEY.search(head)):
         return None
     return reason if head else str(error).partition(". ")[0].removesuffix(".")
 

@@ -1,0 +1,175 @@
+"""Where a trace's bytes lie, and their opening: on disk, behind a URL, in an archive, in memory."""
+
+import io
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+from xopen import xopen
+
+from hta_replay.errors import InputError
+from hta_replay.limits import Limit
+
+HELD = Limit("HTA_REPLAY_MAX_HELD_BYTES", 2 * 10**9, "bytes to hold in memory")
+
+if TYPE_CHECKING:
+    _ConcretePath = Path
+else:
+    _ConcretePath = type(Path())  # `Path` itself takes no subclass before Python 3.12
+
+
+class UnreachableError(InputError):
+    """The bytes can't be had, which says nothing against the trace."""
+
+
+class Url(_ConcretePath):
+    """A URL as a name for messages, with a path's `name` and `parent`."""
+
+    def __str__(self) -> str:
+        return re.sub(r"(^|::)([\w+.-]+):/+", r"\1\2://", super().__str__())
+
+
+class Remote(NamedTuple):
+    fs: Any  # of fsspec
+    path: str
+
+
+class ZipMember(NamedTuple):
+    archive: "TraceFile"
+    name: str
+
+
+class TarMember(NamedTuple):
+    archive: "TraceFile"  # not compressed
+    offset: int
+
+
+@dataclass(frozen=True)
+class TraceFile:
+    path: Path
+    named: bool = False  # asked for by name, as opposed to found in a folder or by a glob
+    # None for the local file at `path`; bytes for what can be read only once or only in order
+    place: Remote | ZipMember | TarMember | bytes | None = field(default=None, compare=False)
+    size: int | None = None  # None for a pipe, or what can't be looked at
+    modified_s: float | None = None
+    stamp: str = ""  # changes when the content does
+
+
+@contextmanager
+def open_stored(file: TraceFile) -> Iterator[io.BufferedReader]:
+    """The bytes as they are stored. Seekable, unless `file` is a named pipe."""
+    with ExitStack() as stack:
+        with _reaching(file):
+            stored = stack.enter_context(_open(file, stack))
+        yield stored
+
+
+def held(stream: IO[bytes]) -> bytes:
+    """The rest of `stream`, to keep in memory. JSON is compressed, to about a fifteenth."""
+    kept, block = io.BytesIO(), stream.read(1 << 20)
+    with ExitStack() as stack:
+        sink: IO[bytes] = kept
+        if block.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
+            sink = stack.enter_context(xopen(kept, "wb", 1, threads=0, format="gz"))
+        while block:
+            sink.write(block)
+            HELD.check(kept.tell(), "it")
+            block = stream.read(1 << 20)
+    return kept.getvalue()
+
+
+def is_web(file: TraceFile) -> bool:
+    """Many web servers can't send part of a file."""
+    return isinstance(file.place, Remote) and "http" in file.place.fs.protocol
+
+
+def _open(file: TraceFile, stack: ExitStack) -> io.BufferedReader:
+    source: Any
+    match file.place:
+        case None:
+            # By descriptor, so that xopen goes by the content and not by the name.
+            return open(stack.enter_context(file.path.open("rb")).fileno(), "rb", closefd=False)
+        case bytes(content):
+            source = io.BytesIO(content)
+        case Remote(fs, path) if is_web(file):
+            source = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(stack.enter_context(fs.open(path, block_size=0)), source)
+            source.seek(0)
+        case Remote(fs, path):
+            source = fs.open(path, block_size=8 << 20)
+        case ZipMember(archive, name):
+            source = _open_zip(archive).zip.open(name)
+        case TarMember(archive, offset):
+            stored = stack.enter_context(open_stored(archive))
+            stored.seek(offset)
+            tar = tarfile.TarFile(fileobj=stored)
+            source = tar.extractfile(next(iter(tar)))
+    return io.BufferedReader(_Nameless(stack.enter_context(source), file))
+
+
+class _OpenZip:
+    def __init__(self, archive: TraceFile) -> None:
+        self._stack = ExitStack()
+        self.zip = zipfile.ZipFile(self._stack.enter_context(open_stored(archive)))
+
+    def __del__(self) -> None:
+        self._stack.close()
+
+
+_open_zip = lru_cache(maxsize=1)(_OpenZip)  # reading the directory can cost more than a member
+
+
+class _Nameless(io.RawIOBase):
+    """Any library's file as a raw one, without a name to go by, and with our errors."""
+
+    def __init__(self, source: IO[bytes], file: TraceFile) -> None:
+        self._source, self._file = source, file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._source.seek(offset, whence)
+        return self._source.tell()
+
+    def tell(self) -> int:
+        return self._source.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        with _reaching(self._file):
+            data = self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+@contextmanager
+def _reaching(file: TraceFile) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # every store's client has classes of its own
+        if isinstance(file.place, ZipMember | TarMember):
+            raise InputError(f"can't be read from its archive ({cause_of(error)}).") from error
+        linked = file.place is None and os.path.islink(file.path)  # noqa: PTH114
+        link = f", a link to {file.path.readlink()}" if linked else ""
+        raise UnreachableError(f"can't be opened ({cause_of(error)}{link}).") from error
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError) and not error.strerror:
+        # fsspec gives the path as the message, and hides a web server's answer behind it.
+        return cause_of(error.__cause__) if error.__cause__ else "No such file or directory"
+    return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
