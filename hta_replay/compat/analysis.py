@@ -9,7 +9,6 @@ import pandas as pd
 from hta_replay.compat import annotations, idle, kernel_times, launches, overlays, plots, series
 from hta_replay.compat.cupti import counters_with_operators
 from hta_replay.compat.path import CPGraph
-from hta_replay.compat.path_build import Instance, critical_path
 from hta_replay.compat.raw import output_folder
 from hta_replay.compat.sequences import find_sequences
 from hta_replay.compat.sources import TraceFiles
@@ -271,13 +270,15 @@ class TraceAnalysis:
         self,
         rank: int,
         annotation: str,
-        instance_id: Instance,
+        instance_id: int | tuple[int, int] | None,
         data_load_events: list[str] | None = None,
     ) -> tuple[CPGraph, bool] | None:
         """The heaviest path in one occurrence of `annotation`, and whether one was found.
 
         `instance_id` can be a first and a last one. None if no name contains `annotation`.
         """
+        from hta_replay.compat.path_build import critical_path  # imports numba
+
         graph = critical_path(self.t._rank(rank), annotation, instance_id, _texts(data_load_events))
         return None if graph is None else (graph, bool(graph.critical_path_nodes))
 

@@ -34,11 +34,3 @@ def walk(rank: Rank, rows: Ints, thread: Ints) -> Walk:
     around = last_in_group(level[entry], entry, level[entry] - 1, entry)
     parent[entry] = parent[exit_] = pick(row[entry], around)
     return Walk(row, enters, thread, parent)
-
-
-def parents(rank: Rank, rows: Ints) -> Ints:
-    """By row of the rank: the innermost of `rows` around each of them, or -1."""
-    steps = walk(rank, rows, rank.events.thread(rows))
-    parent = np.full(len(rank.position), -1)
-    parent[steps.row] = steps.parent
-    return parent

@@ -1,15 +1,14 @@
 """A rank's events as the frame that HTA's parser makes."""
 
+import json
 from typing import Any
 
-import msgspec
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from hta_replay.arrays import Ints
 from hta_replay.compat.rank import Rank
-from hta_replay.compat.sources import BANDWIDTH_ARG
 
 # HTA's column: ours, and the value of an event without the argument
 _SPARSE = {
@@ -23,16 +22,7 @@ _SPARSE = {
     "msg_dtype": ("dtype", ""),
     "in_split_size": ("in_splits", "[]"),
 }
-_IDS = {
-    "external_id": "External id",
-    "python_id": "Python id",
-    "python_parent_id": "Python parent id",
-}
-_SHAPES = {
-    "input_dims": "input_dims",
-    "input_type": "input_types",
-    "input_strides": "Input Strides",
-}
+_IDS = ("external_id", "python_id", "python_parent_id")
 
 
 def parsed_frame(rank: Rank, rows: Ints) -> pd.DataFrame:
@@ -49,11 +39,13 @@ def parsed_frame(rank: Rank, rows: Ints) -> pd.DataFrame:
         "stream": rank.stream[rows],
         "correlation": events.correlation[rows],
         "bytes": table["bytes"].to_numpy()[rows],
-        "memory_bw_gbps": rank.numbers(BANDWIDTH_ARG, rows, 0.0),
-        **{column: rank.numbers(argument, rows, -1) for column, argument in _IDS.items()},
-        **{column: _texts(table[own], "-1", as_json=True)[rows] for column, own in _SHAPES.items()},
+        "memory_bw_gbps": rank.numbers("memory_bw_gbps", rows, 0.0),
+        **{column: rank.numbers(column, rows, -1) for column in _IDS},
+        "input_dims": _decoded(table["input_dims"].take(rows)),
+        "input_type": _decoded(table["input_types"].take(rows)),
+        "input_strides": _decoded(table["input_strides"].take(rows)),
         **{column: _sparse(rank, *own)[rows] for column, own in _SPARSE.items()},
-        "out_split_size": _texts(table["Out split size"], "[]")[rows],
+        "out_split_size": _decoded(table["out_split_size"].take(rows), "[]"),
         "index_correlation": _partners(rank)[rows],
         "iteration": rank.iteration[rows],
     }
@@ -72,18 +64,11 @@ def _partners(rank: Rank) -> Ints:
     return np.asarray(partner)
 
 
-def _texts(column: pd.Series, default: str, as_json: bool = False) -> NDArray[Any]:
-    column = column.astype("category")
-    texts = column.cat.categories.tolist()
-    values = [_from_json(text) for text in texts] if as_json else texts
-    return np.fromiter([*values, default], dtype=object)[column.cat.codes]
-
-
-def _from_json(text: Any) -> Any:
-    try:
-        return msgspec.json.decode(str(text))
-    except msgspec.DecodeError:
-        return text
+def _decoded(column: pd.Series, default: str = "-1") -> NDArray[Any]:
+    """The values behind JSON texts. Each distinct one is decoded once."""
+    place, texts = column.factorize()
+    values = [json.loads(text) if text else default for text in texts.tolist()]
+    return np.fromiter([*values, default], dtype=object)[place]
 
 
 def _sparse(rank: Rank, column: str, default: Any) -> NDArray[Any]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hta_replay.analysis.kernel_sequences import number_series
-from hta_replay.analysis.nesting import innermost
+from hta_replay.analysis.nesting import innermost, parents
 from hta_replay.analysis.tables import Groups
 from hta_replay.arrays import Ints, spread
 from hta_replay.compat.rank import Rank
@@ -62,10 +62,13 @@ def operator_delays(rank: Rank, sort_by: Sequence[str]) -> pd.DataFrame:
 
 
 def around(rank: Rank, candidates: Ints, rows: Ints) -> Ints:
-    """For each of the host's `rows`, the innermost candidate open at its start, or -1."""
+    """For each of the host's `rows`, the innermost candidate that holds it whole, or -1."""
     events = rank.events
     spans = events.thread(candidates), events.start[candidates], events.end(candidates)
-    return pick(candidates, innermost(*spans, events.thread(rows), events.start[rows]))
+    parent, found = parents(*spans), innermost(*spans, events.thread(rows), events.start[rows])
+    while (outlasts := (found >= 0) & (events.end(rows) > pick(spans[2], found))).any():
+        found[outlasts] = parent[found[outlasts]]
+    return pick(candidates, found)
 
 
 def spelled(rank: Rank, rows: Ints, calls: Groups, which: Ints, separator: str) -> pd.Series:

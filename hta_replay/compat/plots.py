@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from hta_replay.errors import InputError, writing
+from hta_replay.errors import InputError
 from hta_replay.trace.load import Source
+from hta_replay.whole_file import whole_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -124,9 +125,8 @@ def _panels(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Glyph \d+ .*missing|.* is non-interactive")
             if file:
-                path = Path(file).expanduser()
-                with writing(path):
-                    figure.savefig(path)
+                with whole_file(Path(file).expanduser()) as draft:
+                    figure.savefig(draft)
             if show:
                 pyplot.show()
     finally:

@@ -53,12 +53,10 @@ class Rank:
         values = [int(text) if text.removeprefix("-").isdecimal() else text for text in labels]
         return pd.Series(values, dtype=None if values else np.int64).to_numpy()[place]
 
-    def numbers(self, argument: str, rows: Ints, default: float) -> NDArray[Any]:
-        values = self.table[argument].take(rows)
-        if isinstance(values.dtype, pd.CategoricalDtype):
-            known = pd.to_numeric(values.cat.categories.to_series(), errors="coerce").to_numpy()
-            values = pd.Series(np.append(known, np.nan)[values.cat.codes])
-        return values.fillna(default).to_numpy(dtype=type(default))
+    def numbers(self, column: str, rows: Ints, default: float) -> NDArray[Any]:
+        """One of the arguments that `file_details` reads, in the type of `default`."""
+        values = self.table[column].to_numpy()[rows]
+        return np.where(np.abs(values) < 2**63, values, default).astype(type(default))
 
     def of_category(self, category: str) -> Ints:
         return np.flatnonzero(self.category == self.symbols.sym_index.get(category, -1))

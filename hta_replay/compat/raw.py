@@ -1,6 +1,7 @@
 """Read a trace file as plain JSON, and write a changed copy of it."""
 
 import os
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,19 @@ from typing import Any
 import msgspec
 from xopen import xopen
 
-from hta_replay.compat.positions import read_text
 from hta_replay.errors import InputError, writing
+from hta_replay.trace.files import open_trace
 from hta_replay.trace.load import Source
 from hta_replay.trace.schema import DECODE_ERRORS
+from hta_replay.whole_file import whole_file
 
 
 def read_raw(file: str) -> dict[str, Any]:
     try:
-        content = msgspec.json.decode(read_text(file))
+        with open_trace(Path(file), None) as reader:
+            content = msgspec.json.decode(reader.read(2**62).removeprefix(BOM_UTF8))
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
     except DECODE_ERRORS as error:
         raise InputError(
             f"{file}: is no valid JSON ({error}), so it can't be copied. "
@@ -30,7 +35,7 @@ def write_raw(file: Source, content: dict[str, Any], inputs: Iterable[str]) -> N
     path = Path(file).expanduser()
     refuse_input(path, inputs)
     text = msgspec.json.encode(content, enc_hook=lambda number: number.item())
-    with writing(path), xopen(path, "wb", compresslevel=2, threads=0, format="gz") as output:
+    with whole_file(path) as draft, xopen(draft, "wb", 2, threads=0, format="gz") as output:
         output.write(text)
 
 

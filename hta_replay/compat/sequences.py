@@ -30,7 +30,6 @@ def find_sequences(rank: Rank, operator: str, min_length: int) -> Sequences:
     roots = host[named[depth == depth.min(initial=len(host))]]
     root_of = np.full(len(events.start), -1)
     root_of[host] = around(rank, roots, host)
-    root_of[host[events.end(host) > events.end(root_of[host])]] = -1  # those around a root
     root_of[roots] = roots
     root_of[work] = root_of[rank.launch[work]]
 

@@ -7,7 +7,6 @@ import pandas as pd
 
 from hta_replay.compat.describe import describe
 from hta_replay.compat.rank import Rank
-from hta_replay.compat.sources import BANDWIDTH_ARG
 from hta_replay.trace.kinds import Kind
 
 NO_QUEUE = pd.DataFrame(columns=["ts", "stream", "queue_length"], dtype=np.int64)
@@ -54,7 +53,7 @@ def bandwidths(rank: Rank) -> pd.DataFrame:
     time_ns = np.append(start, start + np.where(duration > 0, duration, _SHORTEST_COPY_NS))
     direction = np.tile(label[of_row], 2)
     order = np.lexsort((time_ns, direction))
-    rate = rank.numbers(BANDWIDTH_ARG, rows, 0.0)
+    rate = rank.numbers("memory_bw_gbps", rows, 0.0)
     change = np.append(rate, -rate)[order]
     pieces = np.split(change, np.flatnonzero(np.diff(direction[order])) + 1)
     columns = {

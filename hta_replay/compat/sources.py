@@ -9,37 +9,28 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.arrays import Flags
-from hta_replay.compat.positions import read_positions
+from hta_replay.compat.file_details import read_details
 from hta_replay.errors import InputError, TraceWarning
 from hta_replay.trace.load import Source, load
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 
 TraceFiles = Mapping[int, Source] | Sequence[Source] | None
 
-BANDWIDTH_ARG = "memory bandwidth (GB/s)"
-_ARGS = (
-    "stream",
-    BANDWIDTH_ARG,
-    "External id",
-    "Python id",
-    "Python parent id",
-    "Input Strides",
-    "Out split size",
-)
-
 
 class Loaded(NamedTuple):
-    trace: Trace  # its events have a `position` in their file
+    trace: Trace  # its events have the columns of `read_details` too
     top_level_keys: dict[str, dict[str, Any]]  # by file
 
 
 def load_ranks(trace_files: TraceFiles, trace_dir: Source) -> Loaded:
     folder = Path(trace_dir).expanduser()
-    trace = load(_paths(trace_files, folder), args=_ARGS, step_pattern="")
-    positions, top_level_keys = read_positions(trace)
-    trace = replace(trace, events=trace.events.assign(position=positions))
+    trace = load(_paths(trace_files, folder), step_pattern="")
+    details, top_level_keys = read_details(trace)
+    more = {name: pd.Series(values, dtype=values.dtype) for name, values in details.items()}
+    trace = replace(trace, events=trace.events.assign(**more))
     if isinstance(trace_files, Mapping):
         chosen = _as_given(trace, {r: _inside(folder, Path(f)) for r, f in trace_files.items()})
     else:

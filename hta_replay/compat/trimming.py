@@ -53,7 +53,7 @@ def _following_launches(events: ProcessEvents, keep: Flags) -> Flags:
 def _without_streamless_copies(trace: Trace) -> Trace:
     """MTIA's copies that name no stream are no device work to HTA, unless it trims to steps."""
     events = trace.events
-    streamless = (events["category"] == "mtia_ccp_events") & events["args.stream"].isna()
+    streamless = (events["category"] == "mtia_ccp_events") & events["stream_argument"].isna()
     if not streamless.any():
         return trace
     kind = np.where(streamless, Kind.OTHER, events["kind"].cat.codes)

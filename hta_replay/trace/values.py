@@ -22,7 +22,7 @@ def to_nanoseconds(microseconds: Sequence[Any]) -> Ints:
     try:
         values = np.frombuffer(struct.pack(f"{len(microseconds)}d", *microseconds))
     except struct.error:
-        values = np.array([_to_float(value) for value in microseconds])
+        values = np.array([to_float(value) for value in microseconds])
     missing = np.isnan(values)
     values = np.clip(np.where(missing, 0, values), -_SATURATED_US, _SATURATED_US)
     whole = np.floor(values)
@@ -35,7 +35,7 @@ def to_nanoseconds(microseconds: Sequence[Any]) -> Ints:
     return result
 
 
-def _to_float(value: Any) -> float:
+def to_float(value: Any) -> float:
     try:
         return float(value)
     except OverflowError:
