@@ -82,7 +82,8 @@ class Trace:
 
     @cached_property
     def _views(self) -> tuple["ProcessEvents", ...]:
-        bounds = np.searchsorted(self.events["process"], np.arange(len(self.processes) + 1))
+        process = self.events["process"].to_numpy()
+        bounds = np.searchsorted(process, np.arange(len(self.processes) + 1, dtype=process.dtype))
         return tuple(
             ProcessEvents(self, index, slice(bounds[index], bounds[index + 1]))
             for index in range(len(self.processes))
@@ -156,7 +157,8 @@ class ProcessEvents:
 
     def of_kind(self, *kinds: int) -> Ints:
         """The rows of these kinds, in order of start."""
-        return np.flatnonzero(np.logical_or.reduce([self.kind == kind for kind in kinds]))
+        matches = [self.kind == int(kind) for kind in kinds]  # an enum would widen the array
+        return np.flatnonzero(np.logical_or.reduce(matches))
 
     def name_is(self, rows: Ints, test: Callable[[str], object]) -> Flags:
         """Apply `test` to the names of `rows`, once for each distinct name."""
