@@ -1,5 +1,41 @@
 """`hta-replay fleet`."""
 
+from functools import partial
+from pathlib import Path
+from typing import Annotated
 
-def fleet() -> None:
-    raise NotImplementedError
+import typer
+
+from hta_replay.cli import options
+from hta_replay.cli.output import print_summary
+from hta_replay.cli.targets import check_output
+
+_SCREEN_ROWS = 5
+_TOP_HELP = "Rows in a table of jobs or traces. By default 5 on the screen, and 100 elsewhere."
+
+
+def fleet(
+    dataset: Annotated[
+        str, typer.Argument(metavar="OUT", help="The folder or URL that `batch` wrote.")
+    ],
+    as_json: options.Json = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write a report to pass on.", readable=False),
+    ] = None,
+    top: Annotated[int | None, typer.Option(metavar="N", min=1, help=_TOP_HELP)] = None,
+) -> None:
+    """Sum up an archive that `batch` has analyzed: GPU hours, waste and failures."""
+    check_output(html, [dataset, *(Path(dataset).glob("_*") if html else ())])
+    if html and html.suffix.lower() == ".parquet":
+        raise typer.BadParameter("End its name in .html.", param_hint="--html")
+    from hta_replay.archive.fleet import fleet as sum_up
+    from hta_replay.report.fleet import summarize
+    from hta_replay.report.fleet_screen import fleet_screen
+
+    summary = summarize(sum_up(dataset, top=top) if top else sum_up(dataset))
+    if html:
+        from hta_replay.report.html.fleet import write_page
+
+        write_page(summary, dataset, html)
+    print_summary(summary, partial(fleet_screen, most_rows=top or _SCREEN_ROWS), as_json)

@@ -1,0 +1,79 @@
+"""`fleet` over a large synthetic dataset, on one core, beside DuckDB on the same questions.
+
+    python -m benchmarks.fleet_scale [--rows 10000000] [--jobs 1250000] [--scattered]
+
+The goal is 10 million traces in 20 s and 2 GB. Each trace has four rows of steps. DuckDB's answers
+also check those of `fleet`.
+"""
+
+import argparse
+import json
+import math
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.harness import HTA_REPLAY, measure, print_table
+
+_IN_DUCKDB = """
+import duckdb, json, sys
+traces, steps = (f"'{sys.argv[1]}/{table}/*.parquet'" for table in ("traces", "steps"))
+ask = lambda query: duckdb.sql(query).fetchall()
+duckdb.sql("set threads = 1; set enable_progress_bar = false")
+wasted = "sum(exposed_comm_us + memory_us + idle_us) filter (basis = 'device')"
+shares = "sum(gpu_hours), sum(compute_us), sum(exposed_comm_us), sum(memory_us), sum(idle_us)"
+ask(f"select device, epoch(start_time) // 86400, cause, {shares} from {traces} group by all")
+totals = f"select count(*), count(cause), sum(gpu_hours), sum(raw_gpu_hours) from {traces}"
+jobs = f"select job, {wasted} / 3600e6 as w, {shares} from {traces} group by job order by w desc"
+steps = f"select quantile_cont(duration_us, [0.5, 0.99]) from {steps}"
+print(json.dumps([*ask(totals)[0], ask(jobs + " limit 1")[0][1], *ask(steps)[0][0]]))
+"""
+
+
+def _write(*args: object) -> None:
+    from benchmarks.fleet_rows import write_dataset
+
+    write_dataset(*args)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--jobs", type=int, help="default: one for every eight rows")
+    parser.add_argument("--rows-a-file", type=int, default=250_000)
+    parser.add_argument("--scattered", action="store_true", help="a job's rows lie far apart")
+    parser.add_argument("--keep", type=Path, help="a folder to write the dataset to, or to reuse")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.keep or Path(scratch, "dataset")
+        if not folder.exists():
+            # Elsewhere, as a child's peak memory starts at its parent's.
+            with ProcessPoolExecutor(1) as pool:
+                shape = args.rows, args.jobs or args.rows // 8, args.rows_a_file, args.scattered
+                pool.submit(_write, folder, *shape).result()
+        ours = measure([*HTA_REPLAY, "fleet", folder, "--json"])
+        peer = measure([sys.executable, "-c", _IN_DUCKDB, folder])
+    summary = json.loads(ours.stdout)
+    answers = [
+        *(summary[key] for key in ("traces", "failed", "gpu_hours", "raw_gpu_hours")),
+        summary["wasteful_jobs"][0]["wasted_hours"],
+        *(summary["iteration_times"][key] for key in ("p50_us", "p99_us")),
+    ]
+    if not all(map(math.isclose, answers, expected := json.loads(peer.stdout))):
+        raise SystemExit(f"fleet gives {answers}, and DuckDB {expected}.")
+    print(
+        f"{summary['traces']:,} traces, {summary['job_count']:,} jobs, {summary['steps']:,} steps"
+    )
+    print_table(
+        ["", "wall s", "CPU s", "peak MB"],
+        (
+            (name, f"{run.wall_s:.1f}", f"{run.cpu_s:.1f}", f"{run.peak_mb:,.0f}")
+            for name, run in (("fleet", ours), ("DuckDB", peer))
+        ),
+    )
+    print(f"fleet takes {ours.cpu_s / peer.cpu_s:.2f}x DuckDB's CPU time; the answers agree.")
+
+
+if __name__ == "__main__":
+    main()
