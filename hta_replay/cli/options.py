@@ -15,7 +15,9 @@ _KERNEL_KINDS = ("compute", "communication", "fused", "memory")
 
 Paths = Annotated[
     list[str],
-    typer.Argument(metavar="PATH", help="Trace files (plain or compressed), folders or globs."),
+    typer.Argument(
+        metavar="PATH", help="Trace files, folders, globs, archives or URLs; - for standard input."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Parser = Annotated[ParserName, typer.Option(help="How JSON is read; the results are the same.")]
@@ -43,17 +45,7 @@ def load_trace(
     kernel_kinds: list[str] | None,
     step_pattern: str | None = None,
 ) -> "Trace":
-    kinds = dict(
-        pattern_and_value(text, "--kernel-kind", "my_gather=communication")
-        for text in kernel_kinds or []
-    )
-    for kind in kinds.values():
-        if kind not in _KERNEL_KINDS:
-            problem = f"{kind!r} is not one of {', '.join(_KERNEL_KINDS)}."
-            raise typer.BadParameter(problem, param_hint="--kernel-kind")
-    if not max_duration_us > 0:
-        raise typer.BadParameter("It must be above 0.", param_hint="--max-duration-us")
-    _check_pattern(step_pattern or "", "--step-pattern")
+    kinds = checked_kinds(max_duration_us, kernel_kinds, step_pattern)
     from hta_replay.trace.load import load
 
     return load(
@@ -65,15 +57,33 @@ def load_trace(
     )
 
 
+def checked_kinds(
+    max_duration_us: float, kernel_kinds: list[str] | None, step_pattern: str | None
+) -> dict[str, str]:
+    """Checks all of the loader's options."""
+    kinds = dict(
+        pattern_and_value(text, "--kernel-kind", "my_gather=communication")
+        for text in kernel_kinds or []
+    )
+    for kind in kinds.values():
+        if kind not in _KERNEL_KINDS:
+            problem = f"{kind!r} is not one of {', '.join(_KERNEL_KINDS)}."
+            raise typer.BadParameter(problem, param_hint="--kernel-kind")
+    if not max_duration_us > 0:
+        raise typer.BadParameter("It must be above 0.", param_hint="--max-duration-us")
+    check_pattern(step_pattern or "", "--step-pattern")
+    return kinds
+
+
 def pattern_and_value(text: str, option: str, example: str) -> tuple[str, str]:
     pattern, equals, value = text.rpartition("=")
     if not equals or not pattern:
         raise typer.BadParameter(f"{text!r} is not like {example!r}.", param_hint=option)
-    _check_pattern(re.sub(r"^(kernel|op):(?!:)", "", pattern), option)
+    check_pattern(re.sub(r"^(kernel|op):(?!:)", "", pattern), option)
     return pattern, value.strip()
 
 
-def _check_pattern(pattern: str, option: str) -> None:
+def check_pattern(pattern: str, option: str) -> None:
     try:
         re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:

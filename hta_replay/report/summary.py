@@ -36,7 +36,7 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
     runs = match_collectives(trace)
     ranks = rank_summaries(trace)
     collectives = collective_totals(runs).head(_LONGEST_LISTED)
-    check, findings = _replayed(trace, runs, longest_span_us(ranks)) if replay else (None, [])
+    check, findings = _replayed(trace, runs) if replay else (None, [])
     summary = {
         "schema": SCHEMA,
         "gpu_hours": gpu_hours(trace),
@@ -84,28 +84,11 @@ def rank_summaries(trace: Trace) -> list[Summary]:
     ]
 
 
-def _replayed(
-    trace: Trace, runs: Sequence[Collectives], measured_us: float
-) -> tuple[Summary, list[Summary]]:
-    """The check of an unchanged replay against the trace, and the findings."""
+def _replayed(trace: Trace, runs: Sequence[Collectives]) -> tuple[Summary, list[Summary]]:
     # Imported here, as loading the compiler takes longer than analyzing most traces.
-    from hta_replay.predict.findings.ranking import rank_findings
-    from hta_replay.predict.job import prepare
-    from hta_replay.predict.replay import predict
-    from hta_replay.predict.what_if import WhatIf
+    from hta_replay.predict.check import checked_replay
 
-    jobs = prepare(runs)
-    predicted, replays = predict(trace, jobs, WhatIf())
-    predicted_us = float(breakdown(predicted)["span_us"].max())
-    check = {
-        "measured_us": measured_us,
-        "predicted_us": predicted_us,
-        "error_pct": 100 * (predicted_us - measured_us) / measured_us if measured_us else 0.0,
-        "flows": sum(int(job.calibration.prices.flows.sum()) for job in jobs),
-        "assumptions": list(predicted.assumptions),
-    }
-    del predicted  # its times are as large as the trace's
-    return check, [finding._asdict() for finding in rank_findings(replays)]
+    return checked_replay(trace, runs)
 
 
 def _records(frame: pd.DataFrame) -> list[Summary]:

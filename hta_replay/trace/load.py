@@ -43,7 +43,7 @@ Source = str | os.PathLike[str]
 
 
 def load(
-    paths: Source | Iterable[Source],
+    paths: Source | Iterable[Source | TraceFile],
     *,
     parser: ParserName = "batched",
     max_duration_us: float = MAX_DURATION_US,
@@ -120,7 +120,7 @@ def _trace_of(
     max_duration_us: float,
     step_pattern: str | None,
 ) -> Trace:
-    processes, parts, memory = _split_into_processes(files)
+    processes, parts, memory = split_into_processes(files)
     events, sparse_args = build_frames(parts, kernel_kinds, extra_args)
     trace = Trace(events, (), processes, sparse_args, _assumptions(files), memory=memory)
     notices = [f"{f.path}: {text}" for f in files for text in file_notices(f, max_duration_us)]
@@ -178,7 +178,7 @@ def _valid_text(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def _split_into_processes(
+def split_into_processes(
     files: Sequence[CleanFile],
 ) -> tuple[tuple[Process, ...], list[Part], dict[tuple[int, int], pd.DataFrame]]:
     """Each rank of each file with its rows and memory events, in order of run and rank."""
