@@ -15,7 +15,7 @@ Cause = Literal["not_a_trace", "damaged", "unreachable", "timeout", "out_of_memo
 
 _TEXT, _COUNT, _NUMBER = pa.string(), pa.int64(), pa.float64()
 _TIME = pa.timestamp("us", tz="UTC")
-_SHARES = ("span_us", "busy_us", "idle_us", "compute_us", "comm_us", "exposed_comm_us", "memory_us")
+TIMES = ("span_us", "busy_us", "idle_us", "compute_us", "comm_us", "exposed_comm_us", "memory_us")
 _DROPPED = ("negative_duration", "over_max_duration", "bad_timestamp", "unreadable")
 
 TRACES = pa.schema(
@@ -38,7 +38,7 @@ TRACES = pa.schema(
         "basis": _TEXT,
         "events": _COUNT,
         "device_events": _COUNT,
-        **dict.fromkeys(_SHARES, _NUMBER),
+        **dict.fromkeys(TIMES, _NUMBER),
         "overlap_pct": _NUMBER,
         "gpu_hours": _NUMBER,
         "raw_gpu_hours": _NUMBER,
@@ -110,10 +110,13 @@ FINDINGS = pa.schema(
     {
         "job_id": _COUNT,
         "job": _TEXT,
+        "kind": _TEXT,
         "title": _TEXT,
         "rank": _COUNT,
         "saves_us": _NUMBER,
+        "saves_pct": _NUMBER,
         "evidence": _TEXT,
+        "remedy": _TEXT,
     }
 )
 

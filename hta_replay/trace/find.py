@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from hta_replay.errors import InputError
 from hta_replay.trace.stored import TraceFile
+from hta_replay.trace.stores import shown
 from hta_replay.trace.walk import Search
 
 __all__ = ["TraceFile", "find_files"]
@@ -29,7 +30,7 @@ def _expand(source: str) -> list[TraceFile]:
     search = Search(_SUFFIXES, hidden=False, wanted=_can_end, on_fault=_refuse)
     if files := sorted(search.files(source), key=lambda file: file.path.parts):
         return files
-    raise InputError(f"{source}: holds no trace. Looked for {', '.join(_SUFFIXES)} files.")
+    raise InputError(f"{shown(source)}: holds no trace. Looked for {', '.join(_SUFFIXES)} files.")
 
 
 def _can_end(file: TraceFile) -> bool:

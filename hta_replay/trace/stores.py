@@ -156,6 +156,10 @@ def open_url(url: str) -> tuple[Any, str]:
     return fs, path
 
 
+def shown(source: str) -> str:
+    return source if local_path(source) else str(url_label(source))
+
+
 def url_label(url: str) -> Url:
     """Without the password that it may hold."""
     return Url(re.sub(r"://[^/@]*:[^/@]*@", "://", url))

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from hta_replay.errors import InputError
 from hta_replay.trace import archives
 from hta_replay.trace.stored import TraceFile, cause_of, held
-from hta_replay.trace.stores import Disk, Entry, Store, join, open_store
+from hta_replay.trace.stores import Disk, Entry, Store, join, open_store, shown
 
 _MAGIC = re.compile(r"[*?[]")
 _HIDDEN = re.compile(r"(^|/)\.(?!\.?(/|$))")
@@ -41,8 +41,9 @@ class Search:
             elif self.wanted(file := entry.file()):
                 yield file
         if entry is None:
-            shown = store.label(path) if isinstance(store, Store) else source
-            raise InputError(f"{shown}: no such file or folder, and nothing matches it as a glob.")
+            raise InputError(
+                f"{shown(source)}: no such file or folder, and nothing matches it as a glob."
+            )
 
     def unpacked(self, file: TraceFile) -> Iterator[TraceFile]:
         """An archive's members, or else the file itself."""
@@ -112,8 +113,8 @@ class Search:
                 yield from self._matches(store, below, parts[1:])
         else:
             for below in self._entries(store, entry.path, deep=False):
-                shown = parts[0].startswith(".") or not _name(below).startswith(".")
-                if shown and fnmatchcase(_name(below), parts[0]):
+                visible = parts[0].startswith(".") or not _name(below).startswith(".")
+                if visible and fnmatchcase(_name(below), parts[0]):
                     yield from self._matches(store, below, parts[1:])
 
     def _entries(self, store: Disk | Store, folder: str, deep: bool) -> Iterator[Entry]:

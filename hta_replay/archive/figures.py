@@ -1,0 +1,183 @@
+"""The figures of one trace, from the functions behind `analyze` but without a frame for each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hta_replay.analysis.breakdown import breakdown
+from hta_replay.analysis.tables import Columns, Groups
+from hta_replay.archive.schema import TIMES
+from hta_replay.archive.settings import Settings, valid_text
+from hta_replay.archive.shelf import Rows, schema_in_memory
+from hta_replay.archive.tasks import moment
+from hta_replay.collectives.calls import find_calls
+from hta_replay.collectives.groups import Group
+from hta_replay.trace.compress import DROP_REASONS
+from hta_replay.trace.file_names import named_by_engine
+from hta_replay.trace.kinds import Kind
+from hta_replay.trace.links import device_work, found_steps, step_marks, step_numbers, step_of
+from hta_replay.trace.model import ProcessEvents, Trace
+from hta_replay.trace.raw_spans import RawSpans
+
+_US_PER_HOUR = 3600e6
+_YEAR_2015_S = 1_420_070_400  # an earlier start is of a clock that counts from the host's boot
+_KINDS = np.array([kind.name.lower() for kind in Kind], dtype=object)
+_UNKNOWN_IF_NEGATIVE = ("rank", "step", "group_size", "size_bytes")
+
+
+class Figures:
+    """Gathers the rows of the tables beside `traces`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._columns: dict[str, list[Columns]] = defaultdict(list)
+        self._events: list[pa.Table] = []
+        self._breakdowns = lru_cache(maxsize=1)(lambda trace: breakdown(trace).to_dict("records"))
+
+    def add(
+        self, trace_id: int, trace: Trace, ranks: Sequence[ProcessEvents], raw: RawSpans | None
+    ) -> dict[str, Any]:
+        """Returns the figures for the trace's own row."""
+        steps = [_steps(rank) for rank in ranks]
+        found = {
+            "steps": steps,
+            "collectives": [calls for rank in ranks if (calls := _collectives(trace, rank))],
+            "kernels": [_kernels(ranks, self._settings.top_kernels)],
+        }
+        for table, pieces in found.items():
+            for columns in pieces:
+                count = len(next(iter(columns.values())))
+                self._columns[table].append({"trace_id": np.full(count, trace_id), **columns})
+        if self._settings.events:
+            self._events += [_events(trace_id, trace, rank) for rank in ranks]
+        steps_us = np.concatenate([columns["duration_us"] for columns in steps])
+        return {
+            **_identity(ranks),
+            **_summed([self._breakdowns(trace)[rank.index] for rank in ranks]),
+            **_extent(ranks),
+            "raw_duration_us": raw.whole_ns / 1000 if raw else None,
+            "raw_gpu_hours": raw.device_ns / 1000 / _US_PER_HOUR if raw else None,
+            "steps": len(steps_us),
+            "median_step_us": float(np.median(steps_us)) if len(steps_us) else None,
+        }
+
+    def tables(self) -> Rows:
+        tables = {name: _table(name, pieces) for name, pieces in self._columns.items()}
+        tables |= {"events": pa.concat_tables(self._events)} if self._events else {}
+        return {name: table for name, table in tables.items() if len(table)}
+
+
+def _table(name: str, pieces: list[Columns]) -> pa.Table:
+    schema, arrays = schema_in_memory(name), []
+    for field in schema:
+        values = np.concatenate([columns[field.name] for columns in pieces])
+        unknown = values < 0 if field.name in _UNKNOWN_IF_NEGATIVE else None
+        arrays.append(pa.array(values, field.type, mask=unknown))
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def _identity(ranks: Sequence[ProcessEvents]) -> dict[str, Any]:
+    metadata = ranks[0].process.metadata
+    return {
+        "rank": _rank(ranks[0]) if len(ranks) == 1 and _rank(ranks[0]) >= 0 else None,
+        "ranks": len(ranks),
+        "world_size": metadata.world_size,
+        "host": valid_text(metadata.host) or None,
+        "device": valid_text(metadata.device) or None,
+        "events": sum(len(rank.start) for rank in ranks),
+        "repaired": sum(rank.process.repaired for rank in ranks),
+        **{
+            f"dropped_{reason}": sum(rank.process.dropped[reason] for rank in ranks)
+            for reason in DROP_REASONS
+        },
+    }
+
+
+def _rank(events: ProcessEvents) -> int:
+    """One that comes of a file's name depends on the names beside it."""
+    process = events.process
+    is_named = process.metadata.rank is None and named_by_engine(process.file)
+    return process.rank if process.rank_known and not is_named else -1
+
+
+def _summed(each: Sequence[dict[Any, Any]]) -> dict[str, Any]:
+    on_device = [columns for columns in each if columns["basis"] == "device"]
+    sums = {
+        name: sum(columns[name] for columns in on_device or each)
+        for name in ("device_events", *TIMES)
+    }
+    hidden_us = sums["comm_us"] - sums["exposed_comm_us"]
+    return sums | {
+        "basis": "device" if on_device else "host",
+        "overlap_pct": 100 * hidden_us / sums["comm_us"] if sums["comm_us"] else 0.0,
+        "gpu_hours": sums["span_us"] / _US_PER_HOUR if on_device else 0.0,
+    }
+
+
+def _extent(ranks: Sequence[ProcessEvents]) -> dict[str, Any]:
+    ranks = [rank for rank in ranks if len(rank.start)]
+    start = min(int(rank.start[0]) for rank in ranks)
+    ends = (np.delete(rank.start + rank.duration, found_steps(rank)).max() for rank in ranks)
+    return {
+        "start_ns": start,
+        "start_time": moment(start / 1e9, _YEAR_2015_S),
+        "duration_us": (int(max(ends)) - start) / 1000,
+    }
+
+
+def _steps(events: ProcessEvents) -> Columns:
+    marks = step_marks(events)
+    return {
+        "rank": np.full(len(marks), _rank(events)),
+        "step": step_numbers(events),
+        "duration_us": events.duration[marks] / 1000,
+    }
+
+
+def _collectives(trace: Trace, events: ProcessEvents) -> Columns | None:
+    if not len(events.of_kind(Kind.COMMUNICATION, Kind.FUSED, Kind.HOST_COMMUNICATION)):
+        return None
+    stated = events.process.metadata.world_size
+    groups: dict[Group, int] = {}
+    calls, _ = find_calls(events, trace.events, max(stated or 1, _rank(events) + 1), groups)
+    rows, group = calls["row"].to_numpy(), calls["group"].to_numpy()
+    sizes = np.array([each.size or -1 if stated or not each.assumed else -1 for each in groups])
+    return {
+        "rank": np.full(len(rows), _rank(events)),
+        "step": step_of(events, rows),
+        "operation": calls["operation"].to_numpy(dtype=object),
+        "group_size": sizes[group],
+        "size_bytes": np.nan_to_num(calls["size_bytes"].to_numpy(), nan=-1).astype(np.int64),
+        "start_ns": events.start[rows],
+        "duration_us": events.duration[rows] / 1000,
+    }
+
+
+def _kernels(ranks: Sequence[ProcessEvents], most: int) -> Columns:
+    works = [(rank, device_work(rank)) for rank in ranks]
+    name, kind, duration = (
+        np.concatenate([getattr(rank, column)[rows] for rank, rows in works])
+        for column in ("name", "kind", "duration")
+    )
+    groups = Groups(name=name, kind=kind)
+    total_us = groups.sum(duration / 1000)
+    top = np.argsort(-total_us, kind="stable")[:most]
+    return {
+        "name": ranks[0].names[groups.keys["name"][top]].to_numpy(dtype=object),
+        "kind": _KINDS[groups.keys["kind"][top]],
+        "count": groups.count[top],
+        "total_us": total_us[top],
+        "share_pct": 100 * total_us[top] / (total_us.sum() or 1),
+    }
+
+
+def _events(trace_id: int, trace: Trace, events: ProcessEvents) -> pa.Table:
+    schema, count = schema_in_memory("events"), len(events.start)
+    own = pa.Table.from_pandas(trace.events.iloc[events.rows], preserve_index=False)
+    rank = pa.scalar(_rank(events) if _rank(events) >= 0 else None, pa.int64())
+    keys = [pa.repeat(pa.scalar(trace_id), count), pa.repeat(rank, count)]
+    return pa.Table.from_arrays([*keys, *own.select(schema.names[2:]).columns], schema=schema)
