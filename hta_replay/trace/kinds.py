@@ -63,7 +63,7 @@ KERNEL_PATTERNS = {
     r"(?i:nccl|rccl|msccl)|\bhccl|oneccl_": Kind.COMMUNICATION,
     # vLLM and SGLang
     r"cross_device_(reduce|all_gather)|mnnvl_(lamport|multimem)_": Kind.COMMUNICATION,
-    r"quickreduce::allreduce": Kind.COMMUNICATION,
+    r"quickreduce::allreduce|\ball_reduce_(one|two)_shot_(\w+_)?kernel": Kind.COMMUNICATION,
     # PyTorch symmetric memory
     r"multimem_(all_reduce|all_gather|one_shot_reduce)_kernel": Kind.COMMUNICATION,
     r"(one|two)_shot_all_reduce_kernel": Kind.COMMUNICATION,
@@ -79,6 +79,8 @@ KERNEL_PATTERNS = {
     r"deep_ep::elastic::((hybrid_)?(dispatch|combine)|barrier|pp_send|pp_recv)_impl": (
         Kind.COMMUNICATION
     ),
+    # MoRI, without its copies to and from staging buffers
+    r"\bEp(Dispatch|Combine)Int(ra|er)Node\w*Kernel": Kind.COMMUNICATION,
     r"nvshmemi_proxy_rma_entrypoint|barrier_on_stream_kernel": Kind.COMMUNICATION,
     # MTIA files its copies with its kernels
     r"^dma_request": Kind.MEMORY,

@@ -73,11 +73,20 @@ def rank_notices(processes: Sequence[Process]) -> Iterator[str]:
             if repeated
             else "The files name different world sizes"
         )
-        yield f"{cause}. All were kept, as {len(runs)} runs told apart by folder and start time"
+        yield (
+            f"{cause}. All were kept, as {len(runs)} runs told apart by folder, name, "
+            "collectives and start time"
+        )
 
 
 def timeline_notices(events: ProcessEvents) -> Iterator[str]:
     work = device_work(events)
+    if not len(work) and (events.sparse_args["counters"] != "").any():
+        yield (
+            "holds hardware counters in place of kernels, so it has no device times; "
+            "`show counters` lists them"
+        )
+        return
     if not len(work) and (unknown := len(events.of_kind(Kind.OTHER))) >= _UNKNOWN_EVENTS:
         yield (
             f"counts as host-only, but has {unknown:,} events of unknown categories; if they are "

@@ -1,10 +1,20 @@
 """Decide which ranks belong to one run, so that two files with one rank never meet."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+
+from hta_replay.arrays import Ints
+from hta_replay.trace.file_names import Named, named_by_engine
+from hta_replay.trace.lockstep import share_in_lockstep
+
+_LEAST_IN_LOCKSTEP = 0.25
+_SAME_START_NS = 10**10  # files that begin further apart are told apart by that alone
 
 
 class Claim(NamedTuple):
@@ -15,6 +25,30 @@ class Claim(NamedTuple):
     folder: Path
     start_ns: int
     stated_run: Hashable = None  # a timeline says which of its ranks belong together
+    file_name: str = ""
+    host: str = ""
+    ends: Callable[[], Ints] = lambda: np.zeros(0, dtype=np.int64)  # of its communication kernels
+
+    @property
+    def label(self) -> str | None:
+        return named.label if (named := named_by_engine(self.file_name)) else None
+
+
+def with_named_ranks(claims: Sequence[Claim]) -> list[Claim]:
+    """Where a file of vLLM or SGLang states no rank, the places in its name give one."""
+    alike: dict[Hashable, dict[int, Named]] = defaultdict(dict)
+    for index, claim in enumerate(claims):
+        if claim.rank is None and (named := named_by_engine(claim.file_name)):
+            alike[claim.folder, named.engine, named.label][index] = named
+    result = list(claims)
+    for files in alike.values():
+        stages = 1 + max(named.pp for named in files.values())
+        shards = 1 + max(named.tp for named in files.values())
+        for index, named in files.items():
+            replica = named.dp if named.engine == "vLLM" else 0
+            rank = (replica * stages + named.pp) * shards + named.tp
+            result[index] = claims[index]._replace(rank=rank if rank < 2**31 else None)
+    return result
 
 
 def assign_runs(claims: Sequence[Claim]) -> list[tuple[int, int]]:
@@ -30,8 +64,9 @@ def assign_runs(claims: Sequence[Claim]) -> list[tuple[int, int]]:
             stated[claim.stated_run].append(index)
         elif claim.rank is not None:
             by_rank[claim.rank].append(index)
+    ends_of = cache(lambda index: claims[index].ends())
     for rank in sorted(by_rank):
-        _place(by_rank[rank], runs, claims)
+        _place(by_rank[rank], runs, claims, ends_of)
     runs += [[index] for index, claim in enumerate(claims) if claim.rank is None]
     runs += stated.values()
     runs.sort(key=lambda members: min(claims[index].start_ns for index in members))
@@ -45,16 +80,35 @@ def assign_runs(claims: Sequence[Claim]) -> list[tuple[int, int]]:
     ]
 
 
-def _place(rivals: list[int], runs: list[list[int]], claims: Sequence[Claim]) -> None:
-    """Give each claim to one rank the nearest run that is left: by folder, then by time."""
+def _place(
+    rivals: list[int],
+    runs: list[list[int]],
+    claims: Sequence[Claim],
+    ends_of: Callable[[int], Ints],
+) -> None:
+    """Give each claim to one rank the nearest run that is left.
+
+    Workers of one server write into one folder at one moment. Only their collectives, or else their
+    hosts, tell them apart.
+    """
+
+    def distance(rival: int, members: list[int]) -> tuple[bool, bool, float, bool, int]:
+        claim, first, last = claims[rival], claims[members[0]], claims[members[-1]]
+        elsewhere, relabelled = claim.folder != first.folder, claim.label != first.label
+        apart_ns = abs(claim.start_ns - first.start_ns)
+        at_once = len(rivals) * len(runs) > 1 and apart_ns < _SAME_START_NS
+        share = share_in_lockstep(ends_of(rival), ends_of(members[-1])) if at_once else 0
+        share *= share >= _LEAST_IN_LOCKSTEP
+        return elsewhere, relabelled, -share, not at_once or claim.host != last.host, apart_ns
+
     pairs = sorted(
-        (claim.folder != first.folder, abs(claim.start_ns - first.start_ns), rival, number)
-        for rival, claim in ((rival, claims[rival]) for rival in rivals)
-        for number, first in enumerate(claims[members[0]] for members in runs)
-        if claim.world_size == first.world_size
+        (distance(rival, members), rival, number)
+        for rival in rivals
+        for number, members in enumerate(runs)
+        if claims[rival].world_size == claims[members[0]].world_size
     )
     unplaced, taken = set(rivals), set()
-    for *_, rival, number in pairs:
+    for _, rival, number in pairs:
         if rival in unplaced and number not in taken:
             runs[number].append(rival)
             unplaced.remove(rival)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hta_replay.arrays import Ints
+from hta_replay.arrays import Flags, Ints
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import call_with, device_work, enclosing, outermost
 from hta_replay.trace.model import ProcessEvents
+from hta_replay.trace.passes import pass_of
 
 _ON_HOST = (Kind.ANNOTATION, Kind.OPERATOR, Kind.PYTHON)
 _OPTIMIZER = re.compile(r"\s*Optimizer\.step#")
@@ -102,12 +103,25 @@ def from_inference(events: ProcessEvents) -> Found | None:
         return Found("one pass", rows, start, end, notice)
     done = _done_ns(events, rows)
     paused = (start[1:] - done[:-1]) > _PAUSE_IN_PASSES * (done - start)[:-1]
-    kept = np.flatnonzero(busy[:-1] & ~paused)
+    kept = np.flatnonzero(busy[:-1] & ~paused & ~_before_dummy_pass(events, rows)[:-1])
     notice = (
         f"There is no ProfilerStep, so a step runs from the start of a pass like {like!r} to the "
         "next one's. The last pass, empty ones and those before a pause are no steps"
     )
     return Found("inference", rows[kept], start[kept], start[kept + 1], notice)
+
+
+def _before_dummy_pass(events: ProcessEvents, passes: Ints) -> Flags:
+    """An idle data-parallel rank keeps up its collectives in passes that have no annotation."""
+    kernels = events.of_kind(Kind.COMMUNICATION, Kind.FUSED)
+    launch = call_with(events, events.correlation[kernels])
+    after = np.searchsorted(events.start[passes], events.start[launch], side="right") - 1
+    counted, within = (launch >= 0) & (after >= 0), pass_of(events, passes, kernels) >= 0
+    inside, outside = (
+        np.bincount(after[counted & which], minlength=len(passes)) for which in (within, ~within)
+    )
+    # Sampling and drafting also follow a pass, but every one.
+    return np.asarray((inside > 1) & (2 * (outside - outside[:-1].min()) > inside))
 
 
 def lone_pass(events: ProcessEvents) -> LonePass:
