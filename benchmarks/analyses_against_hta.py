@@ -3,37 +3,56 @@
 import argparse
 import gzip
 import json
+import math
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.against_hta import hta_python
 from benchmarks.harness import ROOT, measure, print_table, shared
 from benchmarks.large_trace import tile
 
-# Four ranks that train, and one that runs inference; each with an operator that launches much.
-CASES = {"torchrec_v100_4rank": "aten::linear", "tracelens/xdit_sd35": "aten::addmm"}
-LEAST_MB = 50
-GROWTH = 10
-# Ours, then HTA's. Both take every rank, except where HTA can take only one.
+# Our function and HTA's call. Ours take every rank; some of HTA's can take only one.
 ANALYSES = {
-    "breakdown(t)": "get_temporal_breakdown(visualize=False)",
-    "kernel_breakdown(t)": "get_gpu_kernel_breakdown(visualize=False)",
-    "overlap(t)": "get_comm_comp_overlap(visualize=False)",
-    "idle_time(t)": "get_idle_time_breakdown(ranks, visualize=False)",
-    "launch_stats(t)": "get_cuda_kernel_launch_stats(ranks, visualize=False)",
-    "queue_length(t)": "get_queue_length_summary(ranks)",
-    "memory_bandwidth(t)": "get_memory_bw_summary(ranks)",
-    "annotation_times(t)": "get_gpu_user_annotation_breakdown(False, visualize=False)",
-    "kernel_sequences(t, operator=op)": "get_frequent_cuda_kernel_sequences(op, out, 1)",
-    "stragglers(t)": "get_potential_stragglers()",
-    "critical_path(t)": "critical_path_analysis(ranks[0], '', None)",
+    "breakdown": "get_temporal_breakdown(visualize=False)",
+    "kernel_breakdown": "get_gpu_kernel_breakdown(visualize=False)",
+    "overlap": "get_comm_comp_overlap(visualize=False)",
+    "idle_time": "get_idle_time_breakdown(ranks, visualize=False)",
+    "launch_stats": "get_cuda_kernel_launch_stats(ranks, visualize=False)",
+    "queue_length": "get_queue_length_summary(ranks)",
+    "memory_bandwidth": "get_memory_bw_summary(ranks)",
+    "annotation_times": "get_gpu_user_annotation_breakdown(False, visualize=False)",
+    "iteration_times": "get_profiler_steps()",
+    "stragglers": "get_potential_stragglers()",
+    "critical_path": "critical_path_analysis(ranks[0], '', None)",
+    "kernel_sequences": "get_frequent_cuda_kernel_sequences(operator, out)",
+    "operator_times": "get_aten_op_kernels_and_delay()",
+    "counters": "get_cupti_counter_data_with_operators(ranks)",
+}
+# HTA builds a graph for each of these, which takes long enough to hide the others in a sum.
+HEAVY = ("critical_path", "kernel_sequences", "operator_times", "counters")
+GROWTH = 10
+
+
+class Case(NamedTuple):
+    period_us: int  # from one copy of the trace to the next
+    operator: str = "aten::"  # whose kernel sequences are asked for
+    analyses: Sequence[str] = tuple(name for name in ANALYSES if name != "counters")
+
+
+CASES = {
+    "dlrm_v100_8rank": Case(100_000),
+    "hta/two_ranks_sampled": Case(2_000_000),
+    "tracelens/xdit_sd35": Case(10_000_000),
+    "hta/cupti_counters": Case(100_000_000, analyses=["counters"]),
 }
 LOAD_OURS = """import dataclasses, hta_replay as hr
 trace = hr.load(folder)
-def run(call):
-    eval("hr." + call, globals(), {"t": dataclasses.replace(trace)})  # a copy has no caches
+def run(name):
+    keywords = {"operator": operator} if name == "kernel_sequences" else {}
+    getattr(hr, name)(dataclasses.replace(trace), **keywords)  # a copy has no caches
 """
 LOAD_HTA = """from hta.trace_analysis import TraceAnalysis
 t = TraceAnalysis(trace_dir=folder, include_last_profiler_step=True)
@@ -41,52 +60,51 @@ ranks = sorted(t.t.traces)
 def run(call):
     eval("t." + call)
 """
-# The best of three, or one run that takes over 3 s and compiles nothing. None if it raises.
+# The best of five, or of those that fit in 3 s where nothing is compiled. None if it raises.
 TIME = """import json, sys, time
-folder, op, out, *calls = sys.argv[1:]
+folder, operator, out, *calls = sys.argv[1:]
 {load}
 def best(call):
     times = []
-    while len(times) < 3 and ({always} or sum(times) < 3):
+    while len(times) < 5 and ({always} or sum(times) < 3):
         began = time.process_time()
         try:
             run(call)
-        except Exception as error:
-            return print(call, repr(error), file=sys.stderr)
+        except Exception:
+            break
         times.append(time.process_time() - began)
-    return min(times)
+    return min(times, default=None)
 print(json.dumps([best(call) for call in calls]))"""
 Times = list[float | None]
 
 
-def write_case(case: str, folder: Path, growth: int) -> float:
-    """Each rank repeated end to end, to `growth` times the least size that reaches 50 MB."""
-    sources = sorted(shared(f"traces/{case}").glob("*.gz"))
+def write_case(name: str, folder: Path, least_mb: float, growth: int = 1) -> float:
+    """Each rank repeated, `growth` times as often as `least_mb` needs. Returns the MB."""
+    sources = sorted(shared(f"traces/{name}").glob("*.gz"))
     sizes = [len(gzip.decompress(source.read_bytes())) / 1e6 for source in sources]
-    copies = growth * -(-LEAST_MB // sum(sizes))
+    copies = growth * math.ceil(least_mb / sum(sizes))
     for number, (source, size) in enumerate(zip(sources, sizes, strict=True)):
-        tile(source, folder / f"rank{number}.json", size * (copies - 0.5))
+        tile(source, folder / f"rank{number}.json", size * (copies - 0.5), CASES[name].period_us)
     return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
 
 
-def timed(python: object, folder: Path, operator: str, ours: bool) -> Times:
+def timed(python: object, folder: Path, case: Case, ours: bool) -> Times:
     script = TIME.format(load=LOAD_OURS if ours else LOAD_HTA, always=ours)
+    calls = case.analyses if ours else [ANALYSES[name] for name in case.analyses]
     with tempfile.TemporaryDirectory() as out:
-        calls = ANALYSES if ours else ANALYSES.values()
-        printed = measure([python, "-c", script, folder, operator, out, *calls]).stdout
+        printed = measure([python, "-c", script, folder, case.operator, out, *calls]).stdout
     times: Times = json.loads(printed.splitlines()[-1])
     return times
 
 
-def rows(hta: Times, ours: Times, grown: Times) -> Iterator[list[str]]:
-    names = [f"`{call.partition('(')[0]}`" for call in ANALYSES]
-    both = []
-    for name, peer, own, large in zip(names, hta, ours, grown, strict=True):
-        yield row(name, peer, own, large)
-        both += [(peer, own, large)] if peer and own and large else []
-    yield row("all that both answer", *map(sum, zip(*both, strict=True)))
-    if hta[-1]:
-        yield row("the same without the path", *map(sum, zip(*both[:-1], strict=True)))
+def rows(names: Sequence[str], hta: Times, ours: Times, grown: Times) -> Iterator[list[str]]:
+    times = dict(zip(names, zip(hta, ours, grown, strict=True), strict=True))
+    yield from (row(f"`{name}`", *each) for name, each in times.items())
+    both = [name for name in names if all(times[name])]
+    light = [name for name in both if name not in HEAVY]
+    for title, summed in ("all that both answer", both), ("those without a graph in HTA", light):
+        if len(summed) > 1:
+            yield row(title, *map(sum, zip(*(times[name] for name in summed), strict=True)))
 
 
 def row(name: str, hta: float | None, ours: float | None, grown: float | None) -> list[str]:
@@ -94,7 +112,7 @@ def row(name: str, hta: float | None, ours: float | None, grown: float | None) -
         return "raises" if seconds is None else f"{1000 * seconds:,.1f} ms"
 
     faster = f"**{hta / ours:,.1f}x**" if hta and ours else ""
-    growth = f"{shown(grown)} ({grown / ours:.1f}x)" if grown and ours else ""
+    growth = f"{shown(grown)} ({grown / ours:.1f}x)" if grown and ours else shown(grown)
     return [name, shown(hta), shown(ours), faster, growth]
 
 
@@ -102,20 +120,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hta-env", type=Path, default=ROOT / ".venv-hta", help="made if absent")
     parser.add_argument("--case", choices=CASES, action="append")
+    parser.add_argument("--mb", type=float, default=50, help="the least size of a trace")
     options = parser.parse_args()
     peer = hta_python(options.hta_env)
-    for case in options.case or CASES:
+    for name in options.case or CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, operator = Path(scratch), CASES[case]
-            size = write_case(case, folder, 1)
-            hta = timed(peer, folder, operator, ours=False)
-            ours = timed(sys.executable, folder, operator, ours=True)
-            large = write_case(case, folder, GROWTH)
-            grown = timed(sys.executable, folder, operator, ours=True)
-        title = f"`{Path(case).name}`, {size:.0f} MB"
-        print_table(
-            [title, "HTA", "ours", "faster", f"ours at {large:,.0f} MB"], rows(hta, ours, grown)
-        )
+            folder, case = Path(scratch), CASES[name]
+            size = write_case(name, folder, options.mb)
+            hta = timed(peer, folder, case, ours=False)
+            ours = timed(sys.executable, folder, case, ours=True)
+            large = write_case(name, folder, options.mb, GROWTH)
+            grown = timed(sys.executable, folder, case, ours=True)
+        title = f"`{Path(name).name}`, {size:.0f} MB"
+        header = [title, "HTA", "ours", "faster", f"ours at {large:,.0f} MB"]
+        print_table(header, rows(case.analyses, hta, ours, grown))
 
 
 if __name__ == "__main__":

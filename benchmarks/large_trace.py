@@ -23,13 +23,13 @@ events = trace.events
 print(time.process_time() - began, len(events), events.memory_usage(deep=True).sum())"""
 
 
-def tile(source: Path, target: Path, megabytes: int) -> None:
+def tile(source: Path, target: Path, megabytes: float, period_us: int = SHIFT) -> None:
     text = gzip.decompress(source.read_bytes())
     first = text.index(b"[", text.index(b'"traceEvents"')) + 1
     last = [found.start() + 1 for found in re.finditer(rb"\}\s*\]", text)][-1]
     pieces = re.split(rb'("ts": ?|"correlation": ?|"ProfilerStep#)(\d+)', text[first:last])
     numbers = [int(number) for number in pieces[2::3]]
-    shifts = [STEP_SHIFT if key.endswith(b"#") else SHIFT for key in pieces[1::3]]
+    shifts = [{b'"t': period_us, b'"c': SHIFT, b'"P': STEP_SHIFT}[key[:2]] for key in pieces[1::3]]
     with target.open("wb") as out:
         out.write(text[:first])
         copies = 0

@@ -65,19 +65,20 @@ def _launched_inside(events: ProcessEvents, work: Work, rows: Ints) -> Ints:
     """By annotation: the number of its device events, their time, and their communication's."""
     duration, kind = work.end - work.start, events.kind[work.row]
     communicates = (kind == Kind.COMMUNICATION) | (kind == Kind.FUSED)
-    amounts = np.stack((np.ones_like(duration), duration, duration * communicates))
+    amounts = np.ones_like(duration), duration, duration * communicates
     thread, launcher = events.thread(rows), events.thread(work.launch)
-    launchers = np.unique(launcher)
+    launchers = pd.unique(launcher)
     autograd, loop = launchers[:0], -1
     if len(launchers) > 1:
-        autograd = np.unique(events.thread(backward_operators(events)))
+        autograd = pd.unique(events.thread(backward_operators(events)))
         loop = loop_thread(events, autograd) if len(autograd) else -1
     totals = np.zeros((3, len(rows)), dtype=np.int64)
     for number in launchers.tolist():
-        own = launcher == number
+        own = np.flatnonzero(launcher == number)
         covers = (thread == number) | ((thread == loop) & (number in autograd))
         asked = events.start[work.launch[own]]
-        before = np.pad(np.cumsum(amounts[:, own], axis=1), ((0, 0), (1, 0)))
         first, stop = np.searchsorted(asked, (events.start[rows[covers]], events.end(rows[covers])))
-        totals[:, covers] += before[:, stop] - before[:, first]
+        for total, amount in zip(totals, amounts, strict=True):
+            before = np.append(0, np.cumsum(amount[own]))
+            total[covers] += before[stop] - before[first]
     return totals

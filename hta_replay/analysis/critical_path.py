@@ -1,5 +1,7 @@
 """What the end of a run, or of each step, had to wait for, across threads, streams and ranks."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -15,11 +17,13 @@ from hta_replay.analysis.tables import (
     take,
 )
 from hta_replay.analysis.work import RECORD_DEVICE, Windows, device_windows, need_steps, origins_ns
-from hta_replay.collectives.match import Collectives, match_collectives
+from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
 from hta_replay.errors import InputError
 from hta_replay.graph.build import build_graph
 from hta_replay.trace.links import pick
 from hta_replay.trace.model import Trace
+
+_NOTABLE = 0.05  # of the path
 
 
 def critical_path(
@@ -37,8 +41,8 @@ def critical_path(
     host event, and `detail` gives every piece in order.
     """
     need_steps(trace, by_step)
-    parts = []
-    for run in match_collectives(trace):
+    parts, runs = [], match_collectives(trace)
+    for run in runs:
         if ending := _ending(run, rank, by_step):
             pieces = _pieces(trace, run, *ending)
             parts.append(pieces if detail else _totals(pieces, by_name))
@@ -47,7 +51,20 @@ def critical_path(
     if not parts:
         lacking = "steps" if by_step else "kernels and no operators"
         raise InputError(f"The trace of that rank has no {lacking}. {RECORD_DEVICE}")
-    return frame_of(parts, {"cause": CAUSES, "name": names_of(trace)})
+    frame = frame_of(parts, {"cause": CAUSES, "name": names_of(trace)})
+    frame.attrs["assumptions"] = [*_assumptions(runs, frame)]
+    return frame
+
+
+def _assumptions(runs: Sequence[Collectives], frame: pd.DataFrame) -> Iterator[str]:
+    if any(len(run.calls) and len(run.processes) < run.world_size for run in runs):
+        yield "Waiting for a rank that is not loaded counts as communication."
+    if frame["time_us"][frame["cause"] == "unknown"].sum() > _NOTABLE * frame["time_us"].sum():
+        yield (
+            "In the unknown time the device waited for something that the trace lacks: work queued "
+            "before the recording, kernels that the profiler lost, or another process."
+        )
+    yield from matching_notices(runs)
 
 
 def _ending(run: Collectives, rank: int | None, by_step: bool) -> tuple[int, Windows] | None:

@@ -16,8 +16,8 @@ from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 
 PHASES = ("data_loading", "forward", "backward", "optimizer", "other", "unknown")
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _UNKNOWN = range(len(PHASES))
-# DDP copies its buckets back after the engine's last function.
-_REDUCER = ("torch.distributed.ddp.reducer::", "torch::distributed::reducer::")
+# After the engine's last function, DDP waits for each bucket and copies it back.
+_COPY_BACK = "reducer::copy_bucket_to_grad"
 
 
 def forward_backward(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
@@ -93,14 +93,13 @@ def phase_changes(events: ProcessEvents, backward: Ints) -> tuple[Ints, Ints]:
 def _backward_spells(events: ProcessEvents, backward: Ints, operators: Ints) -> tuple[Ints, Ints]:
     """From a pass's first function to its last: a pause ends it if the loop's thread works then."""
     loop = loop_thread(events, np.unique(events.thread(backward)))
-    rows = np.append(backward, operators[events.name_is(operators, _is_reducer)])
+    copies = operators[events.name_is(operators, lambda name: name.endswith(_COPY_BACK))]
+    rows = np.append(backward, copies)
     start, end = merge(events.start[rows], events.end(rows))
     others = events.start[operators[events.thread(operators) == loop]]
     others = np.sort(np.append(others, events.start[step_marks(events)]))
     resumed = pick(others, np.searchsorted(others, end[:-1]))
-    apart = (resumed >= end[:-1]) & (resumed < start[1:])
+    apart = (
+        (resumed >= end[:-1]) & (resumed < start[1:]) & ~np.isin(start[1:], events.start[copies])
+    )
     return np.append(start[:1], start[1:][apart]), np.append(end[:-1][apart], end[-1:])
-
-
-def _is_reducer(name: str) -> bool:
-    return name.startswith(_REDUCER)

@@ -1,6 +1,7 @@
 """Which thread runs the training loop, and which the backward pass on its behalf."""
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.arrays import Ints
 from hta_replay.trace.kinds import Kind
@@ -22,9 +23,7 @@ def _is_gradient_function(name: str) -> bool:
 
 def loop_thread(events: ProcessEvents, autograd: Ints) -> int:
     """The thread that marks the steps, else the busiest one outside `autograd` if there is one."""
-    working = events.thread(events.of_kind(Kind.OPERATOR, Kind.API_CALL))
-    stepping = events.thread(step_marks(events))
-    evidence = stepping[np.isin(stepping, working)], working[~np.isin(working, autograd)], working
-    found = next((threads for threads in evidence if len(threads)), np.array([-1]))
-    threads, counts = np.unique(found, return_counts=True)
-    return int(threads[counts.argmax()])
+    number, threads = pd.factorize(events.thread(events.of_kind(Kind.OPERATOR, Kind.API_CALL)))
+    stepping = np.isin(threads, events.thread(step_marks(events)))
+    likeliest = np.lexsort((np.bincount(number), ~np.isin(threads, autograd), stepping))
+    return int(threads[likeliest[-1]]) if len(threads) else -1

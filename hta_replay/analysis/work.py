@@ -84,7 +84,7 @@ def origins_ns(trace: Trace) -> dict[int, int]:
 
 
 def has(trace: Trace, *kinds: Kind) -> bool:
-    return any((each.kind == kind).any() for each in events_by_process(trace) for kind in kinds)
+    return any(len(events.of_kind(*kinds)) for events in events_by_process(trace))
 
 
 def need_steps(trace: Trace, by_step: bool) -> None:

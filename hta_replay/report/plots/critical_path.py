@@ -1,6 +1,7 @@
 """The critical path by cause: on each rank, in each step, by name, or as a timeline."""
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hta_replay.report.plots import bars, canvas
@@ -28,14 +29,25 @@ def draw(frame: pd.DataFrame) -> Figure:
         return _timeline(frame, title)
     if "name" in frame:
         return _by_name(frame, title)
-    figure = canvas.new_figure(title)
     # A step has one path, whichever ranks it runs on.
     frame = frame.assign(rank=frame["end_rank"]) if "step" in frame else frame
     frame = frame.sort_values(["run", "rank"])
     times = bars.along(frame, bars.split(frame, "cause", "time_us"))
-    bars.stack_times(figure.subplots(), times, _COLOURS)
-    bars.legend(figure, reverse=True)
+    figure = canvas.new_figure(title, 4)
+    panels = figure.subplots(1, 1 + (len(times) > 1), squeeze=False)[0]
+    _by_cause(panels[0], causes.sort_values(ascending=False))
+    if len(times) > 1:
+        bars.stack_times(panels[1], times, _COLOURS)
+        panels[1].locator_params(axis="x", nbins=8)
     return figure
+
+
+def _by_cause(axes: Axes, causes: pd.Series) -> None:
+    unit, size = canvas.time_unit(causes.max())
+    drawn = axes.barh(range(len(causes)), causes / size, color=causes.index.map(_COLOURS))
+    axes.bar_label(drawn, [f"{us / causes.sum():.1%}" for us in causes], padding=3, size=8)
+    axes.set(xlabel=f"time ({unit})", xmargin=0.15)
+    bars.name_rows(axes, [bars.label(cause) for cause in causes.index])
 
 
 def _by_name(frame: pd.DataFrame, title: str) -> Figure:

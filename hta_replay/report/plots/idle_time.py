@@ -25,8 +25,9 @@ def draw(frame: pd.DataFrame) -> Figure:
         bars.stack_times(figure.subplots(), steps, _COLOURS)
         bars.legend(figure, reverse=True)
         return figure
-    count, mean = canvas.shares(frame)
-    every = times.groupby(frame["stream"]).sum() / count
+    # The same stream can have another number on another rank.
+    ranks = canvas.rank_names(frame).groupby(frame["stream"]).nunique()
+    every = times.groupby(frame["stream"]).sum().div(ranks, axis=0)
     held_up = every.drop(columns="unused", errors="ignore").sum(axis=1)
     top = every.loc[held_up.nlargest(bars.MOST_NAMES).index]
     title = f"Idle time by stream and cause{bars.longest_of(len(top), len(every))}"
@@ -34,7 +35,9 @@ def draw(frame: pd.DataFrame) -> Figure:
     axes = figure.subplots()
     unit, size = canvas.time_unit(top.sum(axis=1).max())
     bars.stack_rows(axes, top / size, _COLOURS)
-    axes.set_xlabel(f"time ({unit}){mean}")
+    axes.set_xlabel(
+        f"time ({unit})" + ", mean of the ranks that have the stream" * (ranks.max() > 1).item()
+    )
     bars.name_rows(axes, [f"stream {number}" for number in top.index])
     bars.legend(figure)
     return figure

@@ -15,7 +15,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     amounts = ["count", "device_us", "host_us"]
     every = frame.groupby(["operator", "length", "kernels"])[amounts].sum() / count
     top = every.nlargest(bars.MOST_NAMES, ["count", "device_us"])
-    title = f"Kernel sequences: the {len(top)} most frequent of {len(every):,}"
+    title = "Kernel sequences" + f": the most frequent of {len(every):,}" * (len(top) < len(every))
     figure = bars.named_figure(title, len(top) + 1)
     axes = figure.subplots()
     bars.pair_times(axes, top, mean)

@@ -30,7 +30,8 @@ def draw(frame: pd.DataFrame) -> Figure:
 
 def _each_copy(frame: pd.DataFrame) -> Figure:
     sized = frame[frame["bandwidth_gbps"] > 0]
-    figure = canvas.new_figure(f"The {len(sized):,} of {len(frame):,} copies that have a rate")
+    lacking = f"; {len(frame) - len(sized):,} have no rate" * (len(sized) < len(frame))
+    figure = canvas.new_figure(f"The rate of each of {len(frame):,} copies and memsets{lacking}")
     axes = figure.subplots()
     dots = {"ms": 4, "mew": 0, "alpha": 0.6, "rasterized": True}
     for direction, own in sized.groupby("direction"):
