@@ -11,7 +11,6 @@ import msgspec
 
 from hta_replay.errors import InputError
 from hta_replay.fabric.files import errors_about
-from hta_replay.fabric.model import check_size
 from hta_replay.fabric.options import checked, one_of, split_options
 from hta_replay.fabric.placement import Placement, Worker, parse_placement
 from hta_replay.fabric.presets import preset_for
@@ -20,6 +19,7 @@ from hta_replay.serving.recipe_file import read_values
 from hta_replay.serving.recipe_keys import RecipeKeys, RoleKeys, Setting, find_keys
 
 _GPUS_PER_NODE = 4
+_MOST_WORKERS = 10_000  # of a role; each needs ports of its own
 _SIZES = {
     "dp": "data-parallel-size",
     "tp": "tensor-parallel-size",
@@ -127,8 +127,7 @@ def _nodes(keys: RoleKeys) -> int:
 def _workers(roles: dict[str, RoleKeys], resources: Setting, per_node: int) -> Iterator[Worker]:
     gpus, spread = per_node, resources.child("spread_workers").flag()
     for role, keys in roles.items():
-        count, nodes = keys.workers.count() or 1, _nodes(keys)
-        check_size(count)
+        count, nodes = keys.workers.count(most=_MOST_WORKERS) or 1, _nodes(keys)
         # Decode workers on the prefill nodes are as large as the prefill workers.
         shares = role == "decode" and keys.nodes.value is not None
         gpus = keys.gpus.count() or (

@@ -35,9 +35,10 @@ class Setting(NamedTuple):
 
     def unknown_keys(self, known: Collection[str]) -> Iterator[str]:
         """Warnings; but a near miss is an error, or a default would take its place unseen."""
+        absent = [name for name in known if self.child(name).value is None]
         for key in self._mapping():
             if _folded(key) not in known:
-                if close := get_close_matches(_folded(key)[:60].lower(), known, 1, 0.8):
+                if close := get_close_matches(_folded(key)[:60].lower(), absent, 1, 0.8):
                     raise InputError(f"{self.key}.{key:.60} is no key. Did you mean {close[0]}?")
                 yield f"{self.key}.{key:.60} is not a known key, and is ignored."
 
