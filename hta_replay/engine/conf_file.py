@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hta_replay.errors import InputError
+from hta_replay.fabric.files import errors_about, read_text
+from hta_replay.limits import Limit
 
-MAX_CONF_BYTES = 1 << 20
+_BYTES = Limit("HTA_REPLAY_MAX_CONF_BYTES", 1 << 20, "bytes")
 
 BySpeed = tuple[tuple[float, float], ...]  # (a port's bits per second, value)
 _Parser = Callable[[str], Any]  # its ValueError says what it expects
@@ -141,7 +143,9 @@ def _entries(path: Path) -> dict[str, _Entry]:
     """A line starts with a key, unless it goes on with numbers. Of repeated keys the last holds."""
     entries: dict[str, _Entry] = {}
     entry = None
-    for line, text in enumerate(_text(path).split("\n"), start=1):
+    with errors_about(path):
+        lines = re.split(r"\r\n?|\n", read_text(path, _BYTES))
+    for line, text in enumerate(lines, start=1):
         for place, word in enumerate(text.partition("#")[0].split()):
             if entry and word not in _KEYS and (place or re.fullmatch(_NUMBER, word)):
                 entry.words.append(word)
@@ -155,16 +159,3 @@ def _entries(path: Path) -> dict[str, _Entry]:
                     "Write the key in capitals, a space and the value, such as CC_MODE 1."
                 )
     return entries
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CONF_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if len(text) > MAX_CONF_BYTES:
-        raise InputError(f"{path} is over {MAX_CONF_BYTES >> 20} MB, so it is no SimAI.conf.")
-    return text

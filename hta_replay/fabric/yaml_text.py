@@ -1,7 +1,7 @@
 """YAML from users: its extent is checked before anything is built from it."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -19,20 +19,15 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 def read_yaml(path: Path) -> yaml.Node | None:
     """Nodes, which know their lines. An alias is the node that it names."""
-    text = read_text(path, _BYTES)
-    with _yaml_errors():
+    text = read_text(path, _BYTES).replace("\xa0", " ")  # as copied from a web page
+    try:
         _check_extent(text)
         root: yaml.Node | None = yaml.compose(text, _LOADER)
-    return root
-
-
-@contextmanager
-def _yaml_errors() -> Iterator[None]:
-    try:
-        yield
     except yaml.YAMLError as error:
         cause = " ".join(str(error).split()).replace('in "<unicode string>",', "at")
-        raise InputError(f"It is not valid YAML: {cause:.400}.") from error
+        hint = " Indent with spaces, not tabs." * bool(re.search(r"(?m)^ *\t", text))
+        raise InputError(f"It is not valid YAML: {cause:.400}.{hint}") from error
+    return root
 
 
 def _check_extent(text: str) -> None:

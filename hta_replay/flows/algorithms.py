@@ -22,6 +22,7 @@ from hta_replay.flows.compose import (
 from hta_replay.flows.layout import Layout, layout_on
 from hta_replay.flows.pattern import Pattern
 from hta_replay.flows.rings import CHAINS
+from hta_replay.limits import Limit
 
 _REDUCING = ("ring", "tree", "nvls", "nvls_tree", "hierarchical")
 _GATHERING = ("ring", "nvls", "pat", "hierarchical")
@@ -34,7 +35,7 @@ ALGORITHMS = {
     **dict.fromkeys((*SPLIT, "send_recv", "send", "recv"), PAIRWISE),
 }
 
-MOST_FLOWS = 10_000_000
+_FLOWS = Limit("HTA_REPLAY_MAX_COLLECTIVE_FLOWS", 10_000_000, "flows")
 
 _USUAL_BYTES = 16 << 20
 _USUAL_BYTES_PER_NS = 200
@@ -62,10 +63,11 @@ def pattern(
     since every chunk adds a send latency.
     """
     layout = _checked_layout(operation, algorithm, ranks, fabric, switch_ends)
-    if (count := _most_flows(operation, algorithm, layout, stepwise, size_bytes)) > MOST_FLOWS:
+    if (count := _most_flows(operation, algorithm, layout, stepwise, size_bytes)) > _FLOWS.most:
         raise InputError(
             f"{operation} by {algorithm} among {layout.size:,} GPUs takes about {count:,} flows, "
-            f"and the limit is {MOST_FLOWS:,}. Ask for fewer GPUs, or for another algorithm."
+            f"and the limit is {_FLOWS.most:,}. Ask for fewer GPUs or another algorithm, or set "
+            f"{_FLOWS.variable}."
         )
     at = int(np.searchsorted(layout.ranks, ranks[0] if root is None else root))
     if root is not None and root not in layout.ranks:

@@ -9,8 +9,9 @@ from hta_replay.arrays import Flags, Ints, by_key, spread
 from hta_replay.errors import InputError
 from hta_replay.flows.layout import Layout
 from hta_replay.flows.pattern import Connection, Pattern
+from hta_replay.limits import Limit
 
-MOST_DEPENDENCIES = 30_000_000
+_DEPENDENCIES = Limit("HTA_REPLAY_MAX_COLLECTIVE_DEPENDENCIES", 30_000_000, "dependencies")
 
 _NONE: Ints = np.zeros(0, dtype=np.int64)
 _FLOW_FIELDS = Pattern._fields.index("parent")
@@ -57,10 +58,10 @@ def matches(left: Ints, right: Ints) -> tuple[Ints, Ints]:
 
 
 def _check_dependencies(count: int) -> None:
-    if count > MOST_DEPENDENCIES:
+    if count > _DEPENDENCIES.most:
         raise InputError(
-            f"Step by step, this collective has over {MOST_DEPENDENCIES:,} dependencies, which is "
-            "the limit. Ask for fewer GPUs, or for another algorithm."
+            f"Step by step, this collective has over {_DEPENDENCIES.most:,} dependencies, which is "
+            f"the limit. Ask for fewer GPUs or another algorithm, or set {_DEPENDENCIES.variable}."
         )
 
 

@@ -2,6 +2,7 @@
 
 import csv
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,14 @@ from pyarrow import csv as arrow_csv
 
 from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
+from hta_replay.flows.csv_header import READ_COLUMNS, VERSION_COLUMN, Header, read_header
+from hta_replay.flows.extent import check_text
 from hta_replay.flows.records import FlowRecords, Origin
 from hta_replay.flows.spreadsheet import as_plain_text
 from hta_replay.flows.tables import (
     FORMAT_VERSION,
     LIST_COLUMNS,
-    OWN_COLUMNS,
     batches,
-    check_columns,
     check_version,
     from_arrow,
     joined,
@@ -26,15 +27,12 @@ from hta_replay.flows.tables import (
 )
 from hta_replay.trace.notices import count_of
 
-_VERSION_COLUMN = "format_version"
-_READ_COLUMNS = (*OWN_COLUMNS, "conn_type", _VERSION_COLUMN)
-_LONGEST_HEADER = 1 << 16
 _LONGEST_LINE = 1 << 24
 
 
 def write_csv(records: FlowRecords, path: Path) -> None:
     table = to_arrow(records)
-    table = table.append_column(_VERSION_COLUMN, pa.repeat(int(FORMAT_VERSION), len(table)))
+    table = table.append_column(VERSION_COLUMN, pa.repeat(int(FORMAT_VERSION), len(table)))
     with path.open("w", encoding="utf-8", newline="") as header:
         csv.writer(header, lineterminator="\n").writerow(table.column_names)
     with path.open("ab") as file:
@@ -54,37 +52,33 @@ def _cells(name: str, column: pa.Array) -> pa.Array:
 
 
 def read_csv(path: Path) -> FlowRecords:
-    names, delimiter = _read_header(path)
-    check_columns(names, f"{path}, line 1")
-    cells, lines = _read_cells(path, names, delimiter)
-    columns = {name: _trimmed(cells[name]) for name in names if name in _READ_COLUMNS}
-    versions = columns.pop(_VERSION_COLUMN, pa.nulls(0))
+    header = read_header(path)
+    names = header.names
+    check_text(path)
+    cells, lines = _read_cells(path, header)
+    columns = {name: _trimmed(cells[name]) for name in names if name in READ_COLUMNS}
+    versions = columns.pop(VERSION_COLUMN, pa.nulls(0))
     for version in pc.unique(versions.drop_null()).to_pylist():
-        check_version(version, str(path))
-    escaped = _VERSION_COLUMN in names
+        check_version(version.removesuffix(".0"), str(path))
+    escaped = VERSION_COLUMN in names
     kept = {
         name: columns[name] if name in columns else _typed(cells[name], escaped)
         for name in names
-        if name != _VERSION_COLUMN and (name in columns or not name.startswith("unnamed_"))
+        if name != VERSION_COLUMN and (name in columns or not name.startswith("unnamed_"))
     }
-    return from_arrow(pa.table(kept), Origin(str(path), lines))
+    records = from_arrow(pa.table(kept), Origin(str(path), lines))
+    return replace(records, warnings=(*header.warnings, *records.warnings))
 
 
-def _read_header(path: Path) -> tuple[list[str], str]:
-    with path.open(encoding="utf-8-sig") as file:
-        line = file.readline(_LONGEST_HEADER)
-    delimiter = max(",;\t", key=line.count)
-    typed = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
-    names = [name.lower() if name.lower() in _READ_COLUMNS else name for name in typed]
-    return [name or f"unnamed_{place}" for place, name in enumerate(names)], delimiter
-
-
-def _read_cells(path: Path, names: list[str], delimiter: str) -> tuple[pa.Table, Ints]:
+def _read_cells(path: Path, header: Header) -> tuple[pa.Table, Ints]:
     """All as text, without the header and blank rows; and the line on which each row begins."""
-    cells, blank, ragged = _parse(path, names, delimiter)
-    numbers = np.delete(np.arange(len(cells) + len(blank) + 1), [0, *blank])
+    names, delimiter = header.names, header.delimiter
+    cells, blank, ragged = _parse(path, header)
+    numbers = np.delete(
+        np.arange(len(cells) + len(blank) + header.line), [*range(header.line), *blank]
+    )
     breaks = np.zeros(len(cells) + 1, dtype=np.int64)  # inside the cells above each row
-    for name in set(names).difference(_READ_COLUMNS):
+    for name in set(names).difference(READ_COLUMNS):
         breaks[1:] += np.cumsum(pc.count_substring(cells[name], "\n").fill_null(0))
     for row in ragged:
         line = row.number + breaks[np.searchsorted(numbers, row.number)]
@@ -102,10 +96,9 @@ def _read_cells(path: Path, names: list[str], delimiter: str) -> tuple[pa.Table,
     return (cells, lines) if filled.all() else (cells.filter(filled), lines[filled])
 
 
-def _parse(
-    path: Path, names: list[str], delimiter: str
-) -> tuple[pa.Table, list[int], list[arrow_csv.InvalidRow]]:
+def _parse(path: Path, header: Header) -> tuple[pa.Table, list[int], list[arrow_csv.InvalidRow]]:
     """Also the first row of the wrong length, and the numbers of blank rows skipped before it."""
+    names, delimiter = header.names, header.delimiter
     blank: list[int] = []
     ragged: list[arrow_csv.InvalidRow] = []
 
@@ -119,7 +112,11 @@ def _parse(
     cells = arrow_csv.read_csv(
         path,
         arrow_csv.ReadOptions(
-            use_threads=False, block_size=_LONGEST_LINE, column_names=names, encoding="utf-8-sig"
+            use_threads=False,
+            block_size=_LONGEST_LINE,
+            skip_rows=header.line - 1,
+            column_names=names,
+            encoding="utf-8-sig",
         ),
         arrow_csv.ParseOptions(
             delimiter=delimiter,

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from hta_replay.errors import InputError
 from hta_replay.flows.csv_file import read_csv, write_csv
+from hta_replay.flows.extent import read_within_limits
 from hta_replay.flows.fields import check_values
 from hta_replay.flows.records import FlowRecords, Origin
 from hta_replay.flows.simai_reader import read_simai
@@ -51,7 +52,7 @@ def _read_parquet(path: Path) -> FlowRecords:
     from pyarrow import parquet
 
     with path.open("rb") as file:
-        table = parquet.ParquetFile(file).read()
+        table = read_within_limits(parquet.ParquetFile(file), path)
     if version := (table.schema.metadata or {}).get(_VERSION_KEY):
         check_version(version.decode(errors="replace"), str(path))
     check_columns(table.column_names, str(path))

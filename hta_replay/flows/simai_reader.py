@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from hta_replay.arrays import Flags, Ints, spread
 from hta_replay.errors import InputError
+from hta_replay.flows.extent import BYTES, FLOWS, check_text
 from hta_replay.flows.fields import quoted, whole_numbers
 from hta_replay.flows.records import KINDS, FlowRecords, Listed, Origin, first_set
 from hta_replay.trace.notices import count_of
@@ -43,6 +44,7 @@ class _Block(NamedTuple):
 def read_simai(path: Path) -> FlowRecords:
     with path.open(encoding="utf-8-sig") as file:
         count_line, promised = _read_count(file, path)
+        check_text(path)
         blocks = [_parse(lines) for lines in _split(file, path, count_line + 1)]
     found = sum(len(block.columns) for block in blocks)
     counts = f"{path}, line {count_line}: the count is {promised:,}, but the file has "
@@ -76,9 +78,14 @@ def _read_count(file: TextIO, path: Path) -> tuple[int, int]:
 
 
 def _split(file: TextIO, path: Path, next_line: int) -> Iterator[_Lines]:
+    flows = size = 0  # a pipe shows its size only now
     while block := file.readlines(_BLOCK_CHARACTERS):
         texts = pc.ascii_trim_whitespace(pa.array(block, pa.large_string()))
-        filled = np.flatnonzero(pc.binary_length(texts))
+        lengths = np.asarray(pc.binary_length(texts))
+        filled = np.flatnonzero(lengths)
+        flows, size = flows + len(filled), size + int(lengths.sum()) + len(block)
+        FLOWS.check(flows, str(path))
+        BYTES.check(size, str(path))
         if len(filled):
             split = pc.ascii_split_whitespace(texts.take(filled))
             offsets = np.asarray(split.offsets, dtype=np.int64)

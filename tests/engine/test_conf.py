@@ -95,7 +95,7 @@ def test_a_bad_line_is_refused_by_its_number(read, line, cause):
         (without("RATE_AI", "RP_TIMER", "KMAX_MAP"), "lacks RATE_AI, RP_TIMER, KMAX_MAP"),
         (SHIPPED + "KMIN_MAP 1 400000000000 5000", "above KMAX_MAP at 400 Gbps"),
         (SHIPPED + "KMIN_MAP 1 10000000000 50", "no port speed is in all"),
-        ("x" * 2**21, "over 1 MB"),
+        ("x" * 2**21, "limit of 1,048,576 bytes"),
     ],
     ids=["missing", "swapped", "disjoint", "huge"],
 )

@@ -149,7 +149,7 @@ def test_a_bad_csv_row_is_named_by_its_line(tmp_path, row, problem):
         ("a.csv", HEADER.encode() + b"\n", "no flows"),
         ("a.csv", HEADER.encode(), "no flows"),
         ("a.csv", HEADER.encode() + b',name\n0,0,1,5,"a\n1,0,1,5,b\n', "line 2: a quote opens"),
-        ("a.csv", b"", "no column flow_id"),
+        ("a.csv", b"", "file is empty"),
         ("a.csv", HEADER.encode("utf-16"), "not UTF-8"),
         ("a.txt", b"", "empty"),
         ("a.txt", b"0\n", "no flows"),

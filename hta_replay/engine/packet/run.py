@@ -12,8 +12,9 @@ from hta_replay.engine.tasks import Tasks, refuse_cycle, unstarted_tasks
 from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 from hta_replay.fabric.routing import Router, build_router
+from hta_replay.limits import Limit
 
-MOST_PACKETS = 10**10
+_PACKETS = Limit("HTA_REPLAY_MAX_PACKETS", 10**10, "packets")
 MOST_EVENTS_AT_ONCE = 1 << 25
 MOST_USE_ROWS = 1 << 26
 _LONGEST_FLOW_NS = 1e17
@@ -61,10 +62,10 @@ def _run(net: Network, tasks: Tasks, router: Router, flows: Flows, watch: Watch)
 
 def _check_flows(flows: Flows, conf: NetworkConf) -> None:
     packets = flows.size_bytes.sum() / conf.payload_bytes
-    if not packets <= MOST_PACKETS:
+    if not packets <= _PACKETS.most:
         raise InputError(
-            f"The flows make {packets:.3g} packets, and the packet model takes {MOST_PACKETS:.0e} "
-            "at most, which is hours of work. Use the fluid model."
+            f"The flows make {packets:.3g} packets, and the packet model takes {_PACKETS.most:.0e} "
+            f"at most, which is hours of work. Use the fluid model, or set {_PACKETS.variable}."
         )
     if not (np.maximum(flows.size_bytes, 1) / _LONGEST_FLOW_NS < flows.max_bytes_per_ns).all():
         raise InputError("A flow's rate is capped so low that it would take years. Raise its cap.")
