@@ -56,7 +56,7 @@ class JobSums:
     def add(self, table: pa.Table) -> None:
         table = summed(table, ["job"])
         keys = job_keys(table["job"])
-        table = table.drop_columns("job").append_column("key", pa.array(keys))
+        table = table.drop_columns("job").add_column(0, "key", pa.array(keys))
         shard_of = (keys % _SHARDS).astype(np.uint8)
         order = np.argsort(shard_of, kind="stable")
         bounds = np.searchsorted(shard_of[order], np.arange(1, _SHARDS))
