@@ -12,21 +12,16 @@ import msgspec
 from hta_replay.errors import InputError
 from hta_replay.fabric.files import errors_about
 from hta_replay.fabric.options import checked, one_of, split_options
-from hta_replay.fabric.placement import Placement, Worker, parse_placement
+from hta_replay.fabric.placement import Launch, Placement, Worker, parse_placement
 from hta_replay.fabric.presets import preset_for
 from hta_replay.serving.deployment import Deployment, Engine
 from hta_replay.serving.recipe_file import read_values
-from hta_replay.serving.recipe_keys import RecipeKeys, RoleKeys, Setting, find_keys
+from hta_replay.serving.recipe_keys import SIZES, RecipeKeys, RoleKeys, Setting, find_keys
+from hta_replay.serving.recipe_problems import clashes, misfits
 
 _GPUS_PER_NODE = 4
 _MOST_WORKERS = 10_000  # of a role; each needs ports of its own
-_SIZES = {
-    "dp": "data-parallel-size",
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "cp": "prefill-context-parallel-size",
-}
-_FRONTENDS = ("dynamo", "vllm", "vllm-router")
+_FRONTENDS_BY_NODE = ("dynamo", "vllm-router")  # the others send to one server a worker, or a rank
 _WITH_OPTIONS = re.compile(r"(.*?\.ya?ml)(?::(.*))?", re.IGNORECASE | re.DOTALL)
 
 
@@ -76,15 +71,12 @@ def _deployment(recipe: Setting) -> Deployment:
     keys, resources = find_keys(recipe), recipe.child("resources")
     roles = _roles_in_use(keys)
     per_node = resources.child("gpus_per_node").count(most=1024) or _GPUS_PER_NODE
-    frontend = recipe.child("frontend").child("type").text().lower() or "dynamo"
-    launch = keys.engine.child("dp_launch_mode")
-    if (mode := launch.text().lower().replace("-", "_")) not in ("", "per_node", "per_gpu"):
-        raise launch.refusal("per_node or per_gpu")
+    launch, one_server, launch_key = _launch(recipe, keys, roles)
     masks = (keys.engine.child(key) for key in ("set_cuda_visible_devices", "set_visible_devices"))
     placement = Placement(
         tuple(_workers(roles, resources, per_node)),
         per_node,
-        "per-gpu" if mode == "per_gpu" and frontend != "vllm" else "per-node",
+        launch,
         masked=any(mask.flag() for mask in masks),
     )
     nodes = sum(map(_nodes, roles.values())) or 1
@@ -92,18 +84,38 @@ def _deployment(recipe: Setting) -> Deployment:
     gpu_type = resources.child("gpu_type").text()
     preset = preset_for(gpu_type.upper())
     known = preset != preset_for("")
-    if frontend not in _FRONTENDS:
-        keys.warnings.append(f"frontend.type {frontend:.40} is taken to launch as dynamo does.")
     return Deployment(
         recipe.child("name").text()[:200],
         placement,
         {role: _engine(its.args) for role, its in roles.items()},
         fabric=f"{preset.name}:gpus_per_node={per_node}" if known else None,
-        one_server=frontend == "vllm",
-        launch_key=launch.key,
-        problems=(*_misfits(placement, roles, nodes), *_clashes(placement, roles)),
+        one_server=one_server,
+        launch_key=launch_key,
+        problems=(*misfits(placement, roles, nodes), *clashes(placement, roles, one_server)),
         warnings=tuple(keys.warnings),
     )
+
+
+def _launch(
+    recipe: Setting, keys: RecipeKeys, roles: dict[str, RoleKeys]
+) -> tuple[Launch, bool, str]:
+    """Also whether a worker is one server, and the key that chooses the launch, if one does."""
+    frontend = recipe.child("frontend").child("type").text().lower() or "dynamo"
+    setting = keys.engine.child("dp_launch_mode")
+    if (mode := setting.text().lower().replace("-", "_")) not in ("", "per_node", "per_gpu"):
+        raise setting.refusal("per_node or per_gpu")
+    if frontend in _FRONTENDS_BY_NODE:
+        return "per-gpu" if mode == "per_gpu" else "per-node", False, setting.key
+    external = [
+        its.args.child("data-parallel-external-lb").flag()
+        for its in roles.values()
+        if (its.args.child(SIZES["dp"]).count() or 1) > 1
+    ]
+    if frontend == "vllm" or not any(external):
+        return "per-node", True, ""
+    if not all(external):
+        keys.warnings.append("One role has data-parallel-external-lb: all are shown with it.")
+    return "per-gpu", False, ""
 
 
 def _roles_in_use(keys: RecipeKeys) -> dict[str, RoleKeys]:
@@ -135,7 +147,7 @@ def _workers(roles: dict[str, RoleKeys], resources: Setting, per_node: int) -> I
         )
         if not gpus:
             raise keys.workers.refusal(f"at most the {nodes * per_node} GPUs of {keys.nodes.key}")
-        dp, tp, pp, cp = (keys.args.child(key).count() or 1 for key in _SIZES.values())
+        dp, tp, pp, cp = (keys.args.child(key).count() or 1 for key in SIZES.values())
         for number in range(count):
             yield Worker(dp, tp, pp, role, number, "node" if spread else "beside", cp, gpus)
 
@@ -166,44 +178,3 @@ def _engine(args: Setting) -> Engine:
         args.child("all2all-backend").text()[:60],
         args.child("data-parallel-rpc-port").count(most=65_535),
     )
-
-
-def _misfits(placement: Placement, roles: dict[str, RoleKeys], nodes: int) -> Iterator[str]:
-    for worker in (each for each in placement.workers if not each.number):
-        if worker.gpus != worker.reserved:
-            keys = roles[worker.role]
-            sizes = " x ".join(
-                f"{key} {getattr(worker, size)}"
-                for size, key in _SIZES.items()
-                if size in ("dp", "tp") or getattr(worker, size) > 1
-            )
-            yield (
-                f"{worker.role}: {sizes} is {worker.gpus} GPUs, but a worker has "
-                f"{worker.reserved}. Fix: make the sizes in {keys.args.key} and {keys.gpus.key} "
-                "agree."
-            )
-    per_node = placement.gpus_per_node or 1
-    needed = int(placement.slots(per_node, per_node)[-1].node[-1]) + 1
-    if needed > nodes:
-        named = " or ".join(keys.nodes.key for keys in roles.values())
-        yield (
-            f"The workers need {needed:,} nodes of {per_node} GPUs, and the recipe has {nodes:,}. "
-            f"Fix: raise {named}, or use fewer or smaller workers."
-        )
-
-
-def _clashes(placement: Placement, roles: dict[str, RoleKeys]) -> Iterator[str]:
-    """Flags that srt-slurm hands to every process as they are, beside those that it works out."""
-    for role, keys in roles.items():
-        rank = keys.args.child("data-parallel-rank")
-        external = keys.args.child("data-parallel-external-lb")
-        if rank.value is not None:
-            yield (
-                f"{role}: {rank.key} gives every process the same rank, and forces external "
-                "load balancing. Fix: remove it."
-            )
-        if external.flag() and placement.launch == "per-node":
-            yield (
-                f"{role}: vLLM refuses {external.key} beside the hybrid load balancing of a "
-                "launch per node. Fix: remove it."
-            )

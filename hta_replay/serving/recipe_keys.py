@@ -8,6 +8,12 @@ from typing import Any, NamedTuple
 from hta_replay.errors import InputError
 from hta_replay.serving.recipe_file import Values
 
+SIZES = {
+    "dp": "data-parallel-size",
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "cp": "prefill-context-parallel-size",
+}
 _ROLES = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}  # by their short names
 _COUNT_KEYS = ("{}_nodes", "{}_workers", "gpus_per_{}")
 _RESOURCES = ("gpu_type", "gpus_per_node", "spread_workers", "het_jobs")

@@ -93,8 +93,17 @@ def test_only_masks_make_a_launch_per_gpu_overlap(described):
     assert "backend.dp_launch_mode: per_node" in masked["problems"][0]
 
 
-def test_plain_vllm_serve_has_one_server_whatever_the_launch_mode(described):
-    content = recipe(8, backend={"dp_launch_mode": "per_gpu"}) | {"frontend": {"type": "vllm"}}
+def test_behind_llm_d_each_rank_can_be_a_server(described):
+    args = dep(8, data_parallel_external_lb=True)
+    content = recipe(8, backend={"vllm_config": {"prefill": args, "decode": args}})
+    summary = described(content | {"frontend": {"type": "llm-d"}})
+    assert column(summary, "lb_mode") == [("external",)] * 16
+    assert summary["problems"] == summary["warnings"] == []
+
+
+@pytest.mark.parametrize("frontend", ["vllm", "smg"])
+def test_plain_vllm_serve_has_one_server_whatever_the_launch_mode(described, frontend):
+    content = recipe(8, backend={"dp_launch_mode": "per_gpu"}) | {"frontend": {"type": frontend}}
     summary = described(content)
     assert column(summary, "lb_mode") == [("internal",)] * 4
     assert ["--headless" in each["flags"] for each in summary["processes"]] == [False, True] * 2
@@ -135,6 +144,10 @@ def test_kv_events_ports_step_over_the_rpc_port(described):
         (recipe(decode_nodes=0), "need 2 nodes of 4 GPUs, and the recipe has 1"),
         (recipe(decode=dep(4, **{"data-parallel-rank": 0})), "decode.data-parallel-rank gives"),
         (recipe(decode=dep(4, data_parallel_external_lb=True)), "refuses .*external_lb"),
+        (
+            recipe(8, decode=dep(8, data_parallel_hybrid_lb=True)) | {"frontend": {"type": "vllm"}},
+            "refuses .*hybrid_lb on the headless",
+        ),
         (
             recipe(8, gpu="b200", decode=dep(8, all2all_backend="flashinfer_nvlink_one_sided")),
             "flashinfer_nvlink_one_sided can't run",
