@@ -11,9 +11,11 @@ import numpy as np
 
 from hta_replay.arrays import Ints
 from hta_replay.trace import memory
+from hta_replay.trace.pairs import join_pairs
 from hta_replay.trace.schema import (
     ABSENT,
     COUNTER_CATEGORY,
+    INTERVAL_PHASES,
     NO_ARGS,
     Args,
     Event,
@@ -39,7 +41,8 @@ SPARSE_TEXTS = ("collective", "dtype", "in_splits", "group_name", "group_ranks")
 # Stands between the JSON texts of an event's input dimensions and types, which can't hold it.
 SHAPES_SEPARATOR = b"\0"
 
-_TIMES_PER_CONVERSION = 8192
+# Times are converted in bulk, but until then they may hold on to the JSON that they stand in.
+_BYTES_PER_CONVERSION = 2 << 20
 
 
 class Track(NamedTuple):
@@ -76,8 +79,10 @@ class Damage:
     cut_off_at: int | None = None
     broken_metadata: bool = False
     unusable_time_base: bool = False
-    begin_end_events: int = 0
+    unpaired: int = 0  # begin and end events without a partner
     untimed_memory_events: int = 0
+
+    begin_end_events = 0
 
     def count_unreadable(self, events: int, offset: int) -> None:
         self.unreadable += events
@@ -104,6 +109,8 @@ class ColumnBuilder:
         self._arrays |= {c: array("q") for c in ("start_ns", "dur_ns", "correlation", "bytes")}
         self._starts: list[Any] = []
         self._durations: list[Any] = []
+        self._pending_bytes = 0
+        self._halves = {"B": array("q"), "E": array("q")}  # their rows
         self._memory = memory.MemoryLog()
         self._memory_fields: dict[str, str] = {}
         self._has_counters = False
@@ -113,14 +120,18 @@ class ColumnBuilder:
         events = [event for event in batch if event.ph == "X"]
         if len(events) < len(batch):
             phases = {event.ph for event in batch}
-            if "B" in phases:
-                self.damage.begin_end_events += [event.ph for event in batch].count("B")
+            if "B" in phases or "E" in phases:
+                events = [event for event in batch if event.ph in INTERVAL_PHASES]
+                first = len(self._arrays["label"])
+                for phase, rows in self._halves.items():
+                    rows.fromlist([row for row, e in enumerate(events, first) if e.ph == phase])
             if "i" in phases or "I" in phases:
                 self._add_memory(batch, sources)
         args = [event.args or NO_ARGS for event in events]
         self._starts += [event.ts for event in events]
         self._durations += [event.dur for event in events]
-        if len(self._starts) >= _TIMES_PER_CONVERSION:
+        self._pending_bytes += sum(map(len, sources))
+        if self._pending_bytes >= _BYTES_PER_CONVERSION:
             self._convert_times()
         self._add_integers("correlation", [a.correlation for a in args])
         self._add_integers("bytes", [a.size_bytes for a in args])
@@ -138,7 +149,7 @@ class ColumnBuilder:
             )
 
     def _add_memory(self, batch: list[Event], sources: Sequence[bytes]) -> None:
-        samples = [event for event in batch if event.name == memory.EVENT_NAME and event.ph != "X"]
+        samples = [e for e in batch if e.name == memory.EVENT_NAME and e.ph in ("i", "I")]
         if samples and not self._memory_fields:
             self._memory_fields = self.decoder.also_decode(memory.ARGUMENTS)
             self._add_memory([e for text in sources for e in self.decoder.decode(text)], sources)
@@ -158,7 +169,12 @@ class ColumnBuilder:
         self._arrays["label"].fromlist(
             [
                 labels[
-                    e.name, e.cat, e.pid, e.tid, a.stream, a.rank if type(a.rank) is int else None
+                    e.name,
+                    e.cat,
+                    e.pid,
+                    e.tid,
+                    a.stream,
+                    a.rank if a.rank is None or type(a.rank) is int else to_integer(a.rank),
                 ]
                 for e, a in zip(events, args, strict=True)
             ]
@@ -193,6 +209,7 @@ class ColumnBuilder:
         for column, pending in ("start_ns", self._starts), ("dur_ns", self._durations):
             self._arrays[column].frombytes(to_nanoseconds(pending).tobytes())
             pending.clear()
+        self._pending_bytes = 0
 
     def finish(self) -> Columns:
         """Hand the columns over; the builder keeps none, so that each can be freed early."""
@@ -206,4 +223,16 @@ class ColumnBuilder:
         arrays["name"] = np.array([names[label[0]] for label in labels], dtype=np.int32)[codes]
         arrays["track"] = np.array([tracks[label[1:]] for label in labels], dtype=np.int32)[codes]
         vocabularies |= {"name": list(names), "track": list(map(Track._make, tracks))}
+        if any(self._halves.values()):
+            self._join_halves(arrays, vocabularies["track"])
         return Columns(arrays, vocabularies, self._memory.finish())
+
+    def _join_halves(self, arrays: dict[str, Ints], tracks: list[Track]) -> None:
+        begin_rows = np.asarray(self._halves["B"])
+        rows = np.sort(np.append(begin_rows, self._halves["E"]))
+        threads = _Vocabulary()
+        thread = np.array([threads[str(t.pid), str(t.tid)] for t in tracks])[arrays["track"][rows]]
+        absent = {"correlation": -1, "bytes": -1, "sparse": -1, "shapes": 0}
+        for column in (f"arg:{name}" for name in self.decoder.extra_fields):
+            absent[column] = self._vocabularies[column].get(b"null", -1)
+        self.damage.unpaired = join_pairs(arrays, rows, np.isin(rows, begin_rows), thread, absent)

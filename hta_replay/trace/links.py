@@ -15,7 +15,7 @@ _FOUND_STEP = re.compile(r"^Step#(\d{1,18}) \((optimizer|inference|one pass|patt
 
 def device_work(events: ProcessEvents) -> Ints:
     """The rows of kernels, copies and memsets."""
-    return np.flatnonzero(events.kind <= LAST_DEVICE_WORK)
+    return np.flatnonzero(events.kind <= int(LAST_DEVICE_WORK))  # an enum would widen it
 
 
 def step_marks(events: ProcessEvents) -> Ints:
@@ -52,7 +52,7 @@ def step_of(events: ProcessEvents, rows: Ints) -> Ints:
     """
     asked = np.array(rows, dtype=np.int64)
     on_device = np.flatnonzero(events.kind[asked] <= LAST_ON_DEVICE)
-    if len(on_device) and (events.kind == Kind.API_CALL).any():
+    if len(on_device) and (events.kind == int(Kind.API_CALL)).any():
         asked[on_device] = call_with(events, events.correlation[asked[on_device]])
     return np.where(asked >= 0, step_at(events, events.start[asked]), -1)
 

@@ -8,17 +8,21 @@ import json
 import re
 from typing import Any
 
+from hta_replay.trace.limits import NESTING
 from hta_replay.trace.schema import EVENT_KEYS
 
 _OUTSIDE_STRINGS = re.compile(r'["{}\[\]]|:(?=\s*[,}])|-?(?i:infinity|inf|nan)\b')
-_KEY = re.compile(r'"(?:[^"\\]|\\.)*"(?=\s*:)|".*?"(?=\s*:)')
+_KEY = re.compile(r'"(?:[^"\\]++|\\.)*+"(?=\s*:)|".*?"(?=\s*:)')
 
 # A quote ends a string only if what follows can continue the JSON at that place.
 _ANY_KEY = r'\s*,\s*"[^"\n]*"\s*:'
 _ENDS_EVENT_FIELD = re.compile(rf'"(?=\s*,\s*"(?:{EVENT_KEYS})"\s*:|\s*}}\s*$)')
 _ENDS_VALUE = re.compile(rf'"(?={_ANY_KEY}|\s*}}(?:{_ANY_KEY}|\s*,\s*{{|\s*[}}\]]|\s*$))')
 _ENDS_ITEM = re.compile(r'"(?=\s*,\s*["\[{\d]|\s*\]\s*[,}\]])')
-_WELL_FORMED_VALUE = re.compile(rf'"(?:[^"\\]|\\.)*"(?={_ANY_KEY})', re.DOTALL)
+_WELL_FORMED_VALUE = re.compile(rf'"(?:[^"\\]++|\\.)*+"(?={_ANY_KEY})', re.DOTALL)
+
+# Python's decoders recurse, so lists and objects below this level are emptied.
+_LEVELS_KEPT = 100
 
 
 def repair_event(broken: bytes) -> bytes:
@@ -29,10 +33,12 @@ def repair_event(broken: bytes) -> bytes:
 def _repair(text: str) -> str:
     pieces: list[str] = []
     open_brackets: list[str] = []
-    position = 0
+    position, most_levels = 0, NESTING.most
     while token := _OUTSIDE_STRINGS.search(text, position):
         between, found = text[position : token.start()], token[0]
-        position = token.end()
+        position, level = token.end(), len(open_brackets)
+        if level > most_levels:
+            NESTING.check(level, "its JSON")
         if found == '"':
             in_object = open_brackets[-1:] == ["{"]
             is_key = in_object and not between.rstrip().endswith(":")
@@ -47,7 +53,10 @@ def _repair(text: str) -> str:
             del open_brackets[-1:]
         else:
             found = ":null" if found == ":" else f'"{found}"'
-        pieces += between, found
+        if level <= _LEVELS_KEPT:
+            pieces += between, found
+        elif len(open_brackets) == _LEVELS_KEPT:
+            pieces.append(found)
     return "".join([*pieces, text[position:]])
 
 

@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
+
+from hta_replay.trace.values import Time
 
 # What msgspec raises for text that it can't decode.
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 COUNTER_CATEGORY = "cuda_profiler_range"
+INTERVAL_PHASES = ("X", "B", "E")
 EVENT_KEYS = "ph|cat|name|pid|tid|ts|dur|args|id|bp|s|tts|tdur|cname|sf|scope"
 
-# A float64 tells nanoseconds apart only below 2**43 microseconds. Larger times with a fraction
-# fail validation, and are decoded again as text.
-_Time = int | Annotated[float, msgspec.Meta(gt=-(2**43), lt=2**43)] | str | None
 _LONG_TIME = re.compile(
     rb'("(?:ts|dur)"\s*+:\s*+)'
     rb"(-?+(?:\d++(?:\.\d++)?+[eE][-+]?\d+|(?:[89]|\d{2,}?)\d{12}\.\d+|\d{19,}))"
@@ -56,8 +56,8 @@ class Event(msgspec.Struct, gc=False):
     name: Scalar = ""
     pid: Scalar = ""
     tid: Scalar = ""
-    ts: _Time = None
-    dur: _Time = None
+    ts: Time = None
+    dur: Time = None
     args: Args | None = NO_ARGS
 
 
@@ -68,13 +68,15 @@ class _AnyEvent(msgspec.Struct, gc=False):
 
 
 def counters_in(array: bytes) -> list[str]:
-    """For each complete event of a sound JSON array: its CUPTI counters as a JSON object, or ""."""
+    """For each interval event of a sound JSON array: its CUPTI counters as a JSON object, or ""."""
     try:
         events = msgspec.json.decode(array.decode(errors="replace"), type=list[_AnyEvent])
     except DECODE_ERRORS:
         return []
     return [
-        _counters_of(e.args) if e.cat == COUNTER_CATEGORY else "" for e in events if e.ph == "X"
+        _counters_of(e.args) if e.cat == COUNTER_CATEGORY else ""
+        for e in events
+        if e.ph in INTERVAL_PHASES
     ]
 
 
@@ -94,31 +96,37 @@ def quote_long_times(text: bytes) -> bytes:
     return b"".join(pieces)
 
 
+_Decoder = msgspec.json.Decoder[list[Event]]
+
+
 class EventDecoder:
     """Decodes events, with the arguments in `Args` and those that the user asked for by name."""
 
     def __init__(self, extra_args: Sequence[str] = ()) -> None:
-        self._decoder, self.extra_fields = _build_decoder(tuple(extra_args))
+        self._quick, self._exact, self.extra_fields = _build_decoder(tuple(extra_args))
 
     def also_decode(self, arguments: Iterable[str]) -> dict[str, str]:
         """From now on, as each costs time on every event. Returns the attribute of each."""
         names = dict.fromkeys([*self.extra_fields, *arguments])
-        self._decoder, fields = _build_decoder(tuple(names))
+        self._quick, self._exact, fields = _build_decoder(tuple(names))
         return fields
 
     def decode(self, array: bytes) -> list[Event]:
-        """The events of a JSON array. Raises one of `DECODE_ERRORS`."""
+        """The events of a JSON array. Raises one of `DECODE_ERRORS`.
+
+        If any time is no `Time`, all are left as `msgspec.Raw`, which `to_nanoseconds` takes too.
+        """
         try:
-            return self._decoder.decode(array)
-        except msgspec.ValidationError:
-            return self._decoder.decode(quote_long_times(array))
+            return self._quick.decode(array)
+        except (msgspec.ValidationError, UnicodeDecodeError):
+            return self._exact.decode(array)
 
 
 @cache
 def _build_decoder(
     extra_args: tuple[str, ...],
-) -> tuple[msgspec.json.Decoder[list[Event]], dict[str, str]]:
-    """The decoder, and the attribute of `Args` under which each extra argument arrives."""
+) -> tuple[_Decoder, _Decoder, dict[str, str]]:
+    """Both decoders, and the attribute of `Args` under which each extra argument arrives."""
     known = {field.encode_name: field.name for field in msgspec.structs.fields(Args)}
     added = {name: f"extra_{i}" for i, name in enumerate(extra_args) if name not in known}
     event: Any = Event
@@ -126,4 +134,7 @@ def _build_decoder(
         fields = [(field, Any, msgspec.field(name=n, default=None)) for n, field in added.items()]
         args: Any = msgspec.defstruct("MoreArgs", fields, bases=(Args,))
         event = msgspec.defstruct("MoreEvent", [("args", args | None, None)], bases=(Event,))
-    return msgspec.json.Decoder(list[event]), {name: (known | added)[name] for name in extra_args}
+    raw_times = [(time, msgspec.Raw, None) for time in ("ts", "dur")]
+    exact: Any = msgspec.defstruct("ExactEvent", raw_times, bases=(event,))
+    attributes = {name: (known | added)[name] for name in extra_args}
+    return msgspec.json.Decoder(list[event]), msgspec.json.Decoder(list[exact]), attributes

@@ -117,7 +117,7 @@ def test_repair_does_not_depend_on_where_blocks_end(tmp_path, faults, block_byte
     assert (builder.damage.repaired, builder.damage.unreadable) == (len(faults), 0)
 
 
-@pytest.mark.parametrize("value", ["<<@@@>>", "<<[1, 2>>", "<<{{>>", [1], {"us": 1}, True])
+@pytest.mark.parametrize("value", ["<<@@@>>", "<<[1, 2>>", "<<{{>>"])
 def test_an_event_beyond_repair_is_counted_and_its_neighbours_stay(tmp_path, value):
     events = three_kernels()
     events[1]["ts"] = value

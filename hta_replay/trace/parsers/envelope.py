@@ -2,28 +2,28 @@
 
 import codecs
 import re
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 import orjson
 
 from hta_replay.errors import InputError
 from hta_replay.trace.columns import ColumnBuilder
-from hta_replay.trace.files import TraceReader
+from hta_replay.trace.files import BLOCK_BYTES, TraceReader
+from hta_replay.trace.limits import METADATA_BYTES
 from hta_replay.trace.metadata import METADATA_KEYS
+from hta_replay.trace.parsers import foreign
+from hta_replay.trace.parsers.foreign import ADVICE
+from hta_replay.trace.parsers.foreign import NotATraceError as NotATraceError
 from hta_replay.trace.repair import salvage_metadata
 from hta_replay.trace.schema import DECODE_ERRORS
 
-MAX_HEAD_BYTES = 256 << 20
-
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
-_INTERVAL = re.compile(rb'"ph"\s*:\s*"X"')
-_STRING = re.compile(rb'"(?:[^"\\\n]|\\.)*+"')
-_ADVICE = "Expected the JSON that torch.profiler's export_chrome_trace writes."
-
-
-class NotATraceError(InputError):
-    """Sound JSON of another kind, which a folder of traces may well hold too."""
+_INTERVAL = re.compile(rb'"ph"\s*:\s*"[XB]"')
+_STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"?')
+_KEYS_TO_TRY = 16  # each costs a pass over the text before it
+_LONGEST_UNUSED_BYTES = 1 << 16
 
 
 class Head(NamedTuple):
@@ -34,25 +34,34 @@ class Head(NamedTuple):
 
 def read_head(reader: TraceReader, builder: ColumnBuilder, block_bytes: int) -> Head:
     """Take in what stands before the events."""
-    text = b""
-    while len(text) < MAX_HEAD_BYTES and (more := reader.read(max(block_bytes, len(text), 4))):
+    text, most = b"", METADATA_BYTES.most
+    least = max(block_bytes, foreign.TELLING_BYTES)
+    while more := reader.read(max(least, min(len(text), most + 1 - len(text)))):
         text += more
+        foreign.refuse_other_formats(text)
         content = text.removeprefix(codecs.BOM_UTF8).lstrip()
         skipped = len(text) - len(content)
         if content.startswith(b"["):
             return Head(content[1:], skipped + 1, bare=True)
         if content and not content.startswith(b"{"):
-            raise InputError(f"is not JSON: at byte {skipped} stands {content[:12]!r}. {_ADVICE}")
-        for key in _EVENTS_KEY.finditer(content):
+            raise InputError(f"is not JSON: at byte {skipped} stands {content[:12]!r}. {ADVICE}")
+        for key in islice(_EVENTS_KEY.finditer(content), _KEYS_TO_TRY):
             if not _is_nested(content[: key.start()]):
                 _add_metadata(content[: key.end()] + b"]}", builder)
                 return Head(content[key.end() :], skipped + key.end(), bare=False)
+        if len(text) >= BLOCK_BYTES:
+            foreign.refuse_execution_trace(content)
+        METADATA_BYTES.check(len(text), "it is no trace, or its text before traceEvents")
     raise _why_no_events(text.removeprefix(codecs.BOM_UTF8))
 
 
-def read_tail(tail: bytes, offset: int, head: Head, builder: ColumnBuilder) -> None:
-    """Take in what follows the events' closing bracket, from byte `offset` of the file."""
-    for key in _EVENTS_KEY.finditer(tail):
+def read_tail(
+    reader: TraceReader, begun: bytes, offset: int, head: Head, builder: ColumnBuilder
+) -> None:
+    """Take in what follows the events' closing bracket. It has `begun` at byte `offset`."""
+    tail = begun + reader.read(METADATA_BYTES.most + 1)
+    METADATA_BYTES.check(len(tail), f"its text after the events, from byte {offset:,},")
+    for key in islice(_EVENTS_KEY.finditer(tail), _KEYS_TO_TRY):
         if _braces_opened(tail[: key.start()]) <= head.bare:
             raise InputError(
                 f"holds a second traceEvents list, at byte {offset + key.start():,}. "
@@ -85,7 +94,11 @@ def _braces_opened(text: bytes) -> int:
 def _add_metadata(text: bytes, builder: ColumnBuilder) -> bool:
     """Returns whether the text was valid."""
     try:
-        builder.metadata |= msgspec.json.decode(text, type=dict[str, Any])
+        builder.metadata |= {
+            key: msgspec.json.decode(value)
+            for key, value in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items()
+            if key in METADATA_KEYS or len(value) <= _LONGEST_UNUSED_BYTES
+        }
     except DECODE_ERRORS:
         builder.metadata |= salvage_metadata(text, METADATA_KEYS)
         builder.damage.broken_metadata = True
@@ -96,13 +109,21 @@ def _add_metadata(text: bytes, builder: ColumnBuilder) -> bool:
 def _why_no_events(text: bytes) -> InputError:
     if not text.strip():
         return InputError("is empty (0 bytes of JSON). The job may have ended before it wrote it.")
-    if len(text) >= MAX_HEAD_BYTES:
-        return InputError(f"has no traceEvents in its first {MAX_HEAD_BYTES >> 20} MB. {_ADVICE}")
     try:
-        keys = ", ".join(list(orjson.loads(text))[:5])[:200] or "none"
+        keys = tuple(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+    except DECODE_ERRORS:
+        foreign.refuse_execution_trace(text.lstrip())
+        return InputError(f"{_where_it_breaks(text)} and has no traceEvents list. {ADVICE}")
+    foreign.refuse_execution_trace(b"", keys)
+    listed = ", ".join(keys[:5])[:200] or "none"
+    return NotATraceError(f"has no traceEvents list (its keys: {listed}). {ADVICE}")
+
+
+def _where_it_breaks(text: bytes) -> str:
+    try:
+        orjson.loads(text)
     except orjson.JSONDecodeError as error:
-        return InputError(
-            f"breaks at line {error.lineno}, column {error.colno} ({error.msg}) "
-            f"and has no traceEvents list. {_ADVICE}"
-        )
-    return NotATraceError(f"has no traceEvents list (its keys: {keys}). {_ADVICE}")
+        if error.doc.startswith("{", error.pos) and "after document" in error.msg:
+            return "holds several JSON objects in a row, as a log or Nsight's JSON export does,"
+        return f"breaks at line {error.lineno}, column {error.colno} ({error.msg})"
+    return "is nested too deeply"

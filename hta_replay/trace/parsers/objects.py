@@ -8,14 +8,17 @@ import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import ijson
 import msgspec
+import numpy as np
 import orjson
 
 from hta_replay.trace.columns import ColumnBuilder
 from hta_replay.trace.files import BLOCK_BYTES, TraceReader
+from hta_replay.trace.limits import EVENT_BYTES, METADATA_BYTES
 from hta_replay.trace.parsers.envelope import Head, read_head
 from hta_replay.trace.schema import DECODE_ERRORS, quote_long_times
 
@@ -29,6 +32,10 @@ _RUNS_AS_ZEROS = bytes.maketrans(b"123456789-[", b"0" * 11)
 _LONG_RUN = b"0" * 640  # the lowest limit on an integer's digits that Python can be given
 _BEYOND_64_BITS = b"0" * 20
 _LIST_END = re.compile(rb"\}\s*\]")
+_ENDS_TO_TRY = 2000
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_MOST_LEVELS = 200
 
 
 class UnsoundError(Exception):
@@ -117,13 +124,25 @@ def _misleads_ijson(text: bytes) -> bool:
         or b"\v" in text
         # It crashes on an integer too long for Python, and needs memory quadratic in the depth.
         or _LONG_RUN in text.translate(_RUNS_AS_ZEROS)
+        or _deepens(text) > _MOST_LEVELS
     )
+
+
+def _deepens(text: bytes) -> int:
+    """By how many levels at most. Those in strings count too, as a false alarm costs only time."""
+    steps = np.frombuffer(text.translate(_STEPS, _ALL_BUT_BRACKETS), dtype=np.int8)
+    return int(steps.cumsum().max(initial=0))
 
 
 def _document(reader: TraceReader, head: Head, block_bytes: int) -> Iterator[bytes]:
     """The rest of the file, as an object whose first key holds the events."""
     yield _OPENING + head.rest
+    # Anything near a limit is the batched parser's to judge.
+    most, without_event = min(EVENT_BYTES.most, METADATA_BYTES.most) // 2, 0
     while block := reader.read(block_bytes):
+        without_event = len(block) + (0 if b'"ph"' in block else without_event)
+        if without_event > most:
+            raise UnsoundError
         yield block
     if head.bare:
         yield b"}"
@@ -131,7 +150,7 @@ def _document(reader: TraceReader, head: Head, block_bytes: int) -> Iterator[byt
 
 def _object_after_events(recent: bytes) -> bytes:
     """The events end at the first `]` after which the rest closes just one object."""
-    for end in _LIST_END.finditer(recent):
+    for end in islice(_LIST_END.finditer(recent), _ENDS_TO_TRY):
         text = _OPENING + b"]" + recent[end.end() :]
         with suppress(*DECODE_ERRORS):
             msgspec.json.decode(text, type=msgspec.Raw)

@@ -12,7 +12,7 @@ from hta_replay.trace.schema import DECODE_ERRORS, EVENT_KEYS, Event
 _SEPARATOR = re.compile(r"[ \t\r\n,]*")
 # Neither can stand inside a valid string, whose quotes are escaped.
 _NEXT_EVENT = re.compile(rf'\}}(?=\s*,\s*(\{{\s*"(?:{EVENT_KEYS})"\s*:))')
-_LAST_EVENT = re.compile(r'\}(?=\s*,?\s*\]\s*(,\s*"[^"]*"\s*:|\}?\s*$))')
+_LAST_EVENT = re.compile(r'\}(?=\s*+,?\s*+\]\s*+(,\s*"[^"]*"\s*:|\}?\s*$))')
 _ENDS_TO_TRY = 8
 
 # Only to find where a value ends, so numbers of any size pass.
