@@ -1,5 +1,6 @@
 """What the plots of steps, operators, collectives and memory share."""
 
+import io
 import math
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +15,16 @@ BLUE, ORANGE, GREY = "#1b6ca8", "#e08a00", "#c9d1d9"
 _MOST_TICKS = 16
 
 
+class _NotebookFigure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Without pyplot, a notebook would show only the figure's size."""
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=100)
+        return image.getvalue()
+
+
 def new_figure(title: str, height: float = 4.8) -> Figure:
-    figure = Figure(figsize=(9, height), dpi=130, layout="constrained")
+    figure = _NotebookFigure(figsize=(9, height), dpi=130, layout="constrained")
     figure.suptitle(title, x=0.02, ha="left")
     return figure
 
