@@ -12,11 +12,14 @@ from hta_replay.arrays import Ints
 from hta_replay.collectives.match import Collectives
 from hta_replay.report.html.render import left_out, shortened
 from hta_replay.report.text import kernel_name
+from hta_replay.trace.intervals import merge
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import device_work, step_marks
 from hta_replay.trace.model import ProcessEvents
 
 _MOST_RANKS = 8
+_MOST_LANES = 3  # of one kind of work on one rank
+_NOTABLE_OVERLAP = 0.05  # of the picture's length
 _MOST_COLUMNS = 1500
 _MOST_NAMES = 400
 _NAME_LENGTH = 120
@@ -51,8 +54,8 @@ def timeline_of(
     found = [
         (events, origin, style, rows)
         for events, origin in zip(shown, origins, strict=True)
-        for style, rows in _lane_rows(events, origin, origin + length)
-        if len(rows)
+        for style, all_rows in _lane_rows(events, origin, origin + length)
+        for rows in _side_by_side(events, all_rows, length)
     ]
     columns = min(_MOST_COLUMNS, most_marks // (2 * max(len(found), 1)))
     lanes = [
@@ -134,6 +137,19 @@ def _lane_rows(events: ProcessEvents, begin: int, end: int) -> Iterator[tuple[st
         yield "compute", outermost
     yield "comm", inside(work.comm)
     yield "memory", inside(events.of_kind(Kind.MEMORY))
+
+
+def _side_by_side(events: ProcessEvents, rows: Ints, length: int) -> list[Ints]:
+    """One lane or, where events would hide each other, one for each busy stream or thread."""
+    if not len(rows):
+        return []
+    starts, ends = merge(events.start[rows], events.end(rows))
+    if events.duration[rows].sum() - (ends - starts).sum() < _NOTABLE_OVERLAP * length:
+        return [rows]
+    track = np.unique(events.thread(rows), return_inverse=True)[1]
+    busiest_first = np.argsort(-np.bincount(track, events.duration[rows]))
+    lane = np.minimum(np.argsort(busiest_first), _MOST_LANES - 1)[track]
+    return [rows[lane == number] for number in np.unique(lane)]
 
 
 def _marks(

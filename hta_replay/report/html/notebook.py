@@ -31,6 +31,7 @@ from hta_replay.trace.model import Trace, events_by_process
 from hta_replay.trace.notices import count_of
 
 if TYPE_CHECKING:
+    from hta_replay.archive.fleet import Fleet
     from hta_replay.fabric.model import Fabric
     from hta_replay.flows.simulation import Simulation
 
@@ -154,6 +155,12 @@ def simulation_html(result: "Simulation") -> str:
     shown = {"Hottest links": Table(("link", "Gbit/s", "carried", "mean use"), rows)}
     about = f"{result.model} model · {result.fabric.name}"
     return _card("Simulation", about, figures, shown, result.warnings, result.assumptions)
+
+
+def fleet_html(result: "Fleet") -> str:
+    from hta_replay.report.html.fleet import card_parts
+
+    return _card("Fleet", *card_parts(result))
 
 
 def fabric_html(fabric: "Fabric") -> str:
