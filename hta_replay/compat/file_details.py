@@ -8,11 +8,11 @@ from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import compress
+from itertools import chain, compress
 from math import nan
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,10 +25,11 @@ from hta_replay.trace.columns import ColumnBuilder
 from hta_replay.trace.files import open_trace
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 from hta_replay.trace.parsers import batched
-from hta_replay.trace.schema import ABSENT, Event, EventDecoder
-from hta_replay.trace.values import to_float
+from hta_replay.trace.schema import ABSENT, EventDecoder, Scalar
+from hta_replay.trace.values import Time, to_float, to_nanoseconds
 
 Details = dict[str, NDArray[Any]]
+UNPLACED = 2**31  # the first position of events that were not found in their file
 
 
 class _Args(msgspec.Struct, gc=False, frozen=True):
@@ -43,12 +44,24 @@ class _Args(msgspec.Struct, gc=False, frozen=True):
     out_split_size: msgspec.Raw = msgspec.field(name="Out split size", default=ABSENT)
 
 
-class _Event(Event):
-    args: _Args | None = None  # type: ignore[assignment]
+class _Event(msgspec.Struct, gc=False):
+    ph: Scalar = None
+    ts: Time = None
+    dur: Time = None
+    args: _Args | None = None
+
+
+class _EventWithOddTimes(msgspec.Struct, gc=False):
+    ph: Scalar = None
+    ts: msgspec.Raw = ABSENT
+    dur: msgspec.Raw = ABSENT
+    args: _Args | None = None
 
 
 _NO_ARGS = _Args()
 _NUMBERS, _LISTS = _Args.__struct_fields__[:5], _Args.__struct_fields__[5:]
+_DECODE = msgspec.json.Decoder(list[_Event]).decode
+_DECODE_ODD_TIMES = msgspec.json.Decoder(list[_EventWithOddTimes]).decode
 _TIMES_PER_CONVERSION = 8192
 
 
@@ -66,24 +79,25 @@ def read_details(trace: Trace) -> tuple[Details, dict[str, dict[str, Any]]]:
         rows = np.concatenate([np.arange(e.rows.start, e.rows.stop) for e in processes])
         found, top_level_keys[file] = _read(file)
         place = _match(processes, found)
-        if place is None:
+        for column, values in details.items():
+            values[rows[place >= 0]] = found[column][place[place >= 0]]
+        if len(unmatched := rows[place < 0]):
+            details["position"][unmatched] = UNPLACED + np.arange(len(unmatched))
             warnings.warn(
-                f"{file}: is not as the profiler wrote it, so events are numbered in order of "
-                "time and copies have no recorded bandwidth. Load the profiler's own file.",
+                f'{file}: {len(unmatched):,} events are no complete events ("ph": "X") of a '
+                "profiler's JSON file. They have no recorded bandwidth, and no mark in overlays.",
                 TraceWarning,
                 stacklevel=2,
             )
-            details["position"][rows] = np.arange(1, len(rows) + 1)
-        else:
-            for column, values in details.items():
-                values[rows] = found[column][place]
     return details, top_level_keys
 
 
 class _DetailsDecoder(EventDecoder):
-    def __init__(self) -> None:
-        super().__init__()
-        self._decoder = cast(Any, msgspec.json.Decoder(list[_Event]))
+    def decode(self, array: bytes) -> list[Any]:
+        try:
+            return _DECODE(array)
+        except (msgspec.ValidationError, UnicodeDecodeError):
+            return _DECODE_ODD_TIMES(array)
 
 
 class _DetailsBuilder(ColumnBuilder):
@@ -92,6 +106,8 @@ class _DetailsBuilder(ColumnBuilder):
     def __init__(self) -> None:
         super().__init__(_DetailsDecoder())
         self._is_interval = bytearray()
+        self._times: list[Any] = []  # starts and durations in turn
+        self._times_ns: list[Ints] = []
         self._numbers = {column: array("d") for column in _NUMBERS}
         self._lists: dict[str, list[str]] = {column: [] for column in _LISTS}
         self._text = cache(lambda raw: raw.decode(errors="replace"))  # so equal ones are one object
@@ -100,10 +116,10 @@ class _DetailsBuilder(ColumnBuilder):
         is_interval = [event.ph == "X" for event in batch]
         self._is_interval.extend(is_interval)
         events = list(compress(batch, is_interval))
-        self._starts += [event.ts for event in events]
-        self._durations += [event.dur for event in events]
-        if len(self._starts) >= _TIMES_PER_CONVERSION:
-            self._convert_times()
+        self._times += chain.from_iterable(map(attrgetter("ts", "dur"), events))
+        if len(self._times) >= _TIMES_PER_CONVERSION:
+            self._times_ns.append(to_nanoseconds(self._times))
+            self._times.clear()
         args = [event.args or _NO_ARGS for event in events]
         for column, numbers in self._numbers.items():
             values = list(map(attrgetter(column), args))
@@ -116,10 +132,11 @@ class _DetailsBuilder(ColumnBuilder):
             lists += ["" if raw is ABSENT else self._text(bytes(raw)) for raw in raws]
 
     def details(self) -> Details:
-        self._convert_times()
+        times = np.concatenate([*self._times_ns, to_nanoseconds(self._times)])
         return {
             "position": np.flatnonzero(self._is_interval),
-            **{column: np.asarray(self._arrays[column]) for column in ("start_ns", "dur_ns")},
+            "start_ns": times[::2],
+            "dur_ns": times[1::2],
             **{column: np.asarray(values) for column, values in self._numbers.items()},
             **{column: np.array(texts, dtype=object) for column, texts in self._lists.items()},
         }
@@ -132,8 +149,8 @@ def _read(file: str) -> tuple[Details, dict[str, Any]]:
     return builder.details(), builder.metadata
 
 
-def _match(processes: list[ProcessEvents], found: Details) -> Ints | None:
-    """The loader sorts stably, so events of equal times are still in the file's order."""
+def _match(processes: list[ProcessEvents], found: Details) -> Ints:
+    """Each loaded event's index in `found`, or -1. Those of equal times are in the file's order."""
     start = np.concatenate([e.start - e.process.metadata.base_time_ns for e in processes])
     duration = np.concatenate([e.duration for e in processes])
     order = np.argsort(found["start_ns"], kind="stable")
@@ -144,7 +161,7 @@ def _match(processes: list[ProcessEvents], found: Details) -> Ints | None:
         return order
     in_file = _keys(found["start_ns"], found["dur_ns"]).reset_index(names="place")
     place = _keys(start, duration).merge(in_file, how="left")["place"]
-    return None if place.hasnans else place.to_numpy()
+    return place.fillna(-1).to_numpy(np.int64)
 
 
 def _keys(start_ns: Ints, dur_ns: Ints) -> pd.DataFrame:

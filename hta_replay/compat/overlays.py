@@ -40,7 +40,8 @@ def with_critical_path(
     events: list[Event], graph: CPGraph, only_critical: bool, all_edges: bool
 ) -> list[Event]:
     for position in graph.critical_path_events_set:
-        _add_argument(events[position], "critical", 1)
+        if position < len(events):
+            _add_argument(events[position], "critical", 1)
     if only_critical:
         events = [
             event

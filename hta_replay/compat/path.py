@@ -23,10 +23,11 @@ from hta_replay.compat.path_edges import (
 )
 from hta_replay.compat.rank import Rank
 from hta_replay.compat.raw import output_folder
-from hta_replay.errors import InputError, writing
+from hta_replay.errors import InputError
 from hta_replay.trace.kinds import Kind, name_pattern
 from hta_replay.trace.links import pick
 from hta_replay.trace.load import Source
+from hta_replay.whole_file import whole_file
 
 _FORMAT = b"hta-replay critical path, format 1"
 
@@ -94,6 +95,12 @@ class CPGraph:
     def get_events_for_edge(self, edge: CPEdge) -> tuple[int, int]:
         return self.node_list[edge.begin].ev_idx, self.node_list[edge.end].ev_idx
 
+    def get_event_attribution_for_edge(self, edge: CPEdge) -> int | None:
+        """The event that the edge's time is booked to."""
+        own = (self._edges.begin == edge.begin) & (self._edges.end == edge.end)
+        rows = self._edges.owner[own & (self._edges.owner >= 0)]
+        return int(self._rank.position[rows[0]]) if len(rows) else None
+
     def get_critical_path_breakdown(self) -> pd.DataFrame | None:
         """A row for each edge of the path, in its order. Delays of a launch have no event."""
         if not len(self._path):
@@ -124,6 +131,8 @@ class CPGraph:
 
     def save(self, out_dir: Source) -> str:
         """Write events, nodes and edges as CSV files. Returns the path of a zip of them."""
+        from hta_replay.report.frame_files import csv_text
+
         folder = output_folder(out_dir)
         archive = Path(f"{folder if folder.name else folder.resolve()}.zip")
         edges = self._edge_table(np.arange(len(self._weight_ns)))
@@ -131,10 +140,11 @@ class CPGraph:
         events = self.trace_df.copy()
         self.symbol_table.add_text_columns(events, shorten=False)
         tables = {"trace_data.csv": events, "nodes.csv": self._node_table(), "edges.csv": edges}
-        with writing(archive), ZipFile(archive, "w", ZIP_DEFLATED, compresslevel=1) as zipped:
+        with whole_file(archive) as draft, ZipFile(draft, "w", ZIP_DEFLATED, True, 1) as zipped:
             zipped.comment = _FORMAT
             for name, table in tables.items():
-                table.to_csv(folder / name, index=False)
+                with whole_file(folder / name) as csv:
+                    csv.write_text(csv_text(table), encoding="utf-8")
                 zipped.write(folder / name, name)
         return str(archive)
 

@@ -1,5 +1,6 @@
 """The figures of `visualize=True`. They go to pyplot, so a notebook or a window shows them."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_BARS = 20
+_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
 def temporal_breakdown(table: pd.DataFrame) -> None:
@@ -67,14 +69,14 @@ def launches(table: pd.DataFrame, rank: int, slow_us: float, late_us: float) -> 
     host, delay = table["cpu_duration"], table["launch_delay"]
     short = (host <= slow_us) & (table["gpu_duration"] < host)
     cases = [
-        ("longer than their kernel", host[short], "call (us)"),
+        ("calls longer than their kernel", host[short], "call (us)"),
         (f"calls over {slow_us} us", host[host > slow_us], "call (us)"),
         (f"delays over {late_us} us", delay[delay > late_us], "delay (us)"),
     ]
     with _panels(f"Launches on rank {rank}, of {len(table):,}", 3, 3.4) as panels:
         for axes, (title, values, unit) in zip(panels, cases, strict=True):
             axes.hist(values, bins=40)
-            axes.set(title=f"{len(values):,} {title}", xlabel=unit)
+            axes.set(title=f"{title}: {len(values):,}", xlabel=unit)
             axes.set_ylim(bottom=0)
 
 
@@ -154,7 +156,9 @@ def _bars(axes: "Axes", values: pd.DataFrame, unit: str) -> None:
     places, width = np.arange(len(values)), 0.8 / values.shape[1]
     for turn, (name, column) in enumerate(values.items()):
         axes.barh(places - 0.4 + turn * width, column, width, align="edge", label=plain(str(name)))
-    axes.set_yticks(places, [plain(name, 56) for name in values.index], fontsize=8)
+    labels = [plain(_BOILERPLATE.sub("", name), 56) for name in values.index]
+    axes.set_yticks(places, labels, fontsize=8)
+    axes.locator_params("x", nbins=5)
     axes.set(xlabel=unit, ylim=(max(len(values), 1) - 0.5, -0.5))
     if values.shape[1] > 1:
         axes.legend(frameon=False)
