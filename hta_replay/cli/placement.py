@@ -1,19 +1,15 @@
 """`hta-replay placement`."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from hta_replay.cli import options
 from hta_replay.cli.output import print_summary
+from hta_replay.trace.defaults import MAX_DURATION_US
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-    from hta_replay.serving.deployment import Deployment
-
+_PATHS_HELP = "A server's traces, for the launch that they point to, expert load and waiting."
 _RECIPE_HELP = "An srt-slurm recipe for vLLM; FILE:override_NAME picks one of its variants."
 _LAUNCH_HELP = (
     "One process for each node (the default), or for each data-parallel rank with its devices "
@@ -27,6 +23,7 @@ def _size(about: str, most: int | None = None) -> Any:
 
 
 def placement(
+    paths: Annotated[list[str] | None, typer.Argument(metavar="PATH", help=_PATHS_HELP)] = None,
     recipe: Annotated[str | None, typer.Option(metavar="FILE", help=_RECIPE_HELP)] = None,
     dp: Annotated[int | None, _size("Data-parallel ranks.")] = None,
     tp: Annotated[int | None, _size("Tensor-parallel GPUs in each of them.")] = None,
@@ -37,36 +34,36 @@ def placement(
     ] = None,
     fabric: Annotated[str | None, typer.Option(metavar="F", help=_FABRIC_HELP)] = None,
     as_json: options.Json = False,
+    parser: options.Parser = "batched",
+    max_duration_us: options.MaxDuration = MAX_DURATION_US,
+    kernel_kind: options.KernelKinds = None,
+    step_pattern: options.StepPattern = None,
 ) -> None:
     """Describe and check how vLLM's ranks are launched and placed. Nothing is launched."""
     sized = bool(dp or tp or pp)
     if recipe is not None and (sized or gpus_per_node):
         raise typer.BadParameter("A recipe has its own --dp, --tp, --pp and --gpus-per-node.")
-    if recipe is None and not sized:
-        raise typer.BadParameter("Give --recipe FILE, or --dp N --gpus-per-node N.")
+    if any(path.lower().endswith((".yaml", ".yml")) for path in paths or []):
+        raise typer.BadParameter("PATH is for traces. Give a recipe as --recipe FILE.")
+    if recipe is None and not sized and (not paths or gpus_per_node or launch or fabric):
+        raise typer.BadParameter("Give --recipe FILE, or --dp N --gpus-per-node N, or only traces.")
     if sized and not (gpus_per_node or fabric):
         raise typer.BadParameter("Give --gpus-per-node N, or --fabric F.")
     from hta_replay.fabric.placement import Placement, Worker
-    from hta_replay.report.placement import summarize
+    from hta_replay.report.placement import placement_screen, summarize
     from hta_replay.serving.deployment import one_worker
     from hta_replay.serving.recipe import read_recipe
 
-    if recipe is None:
+    deployment, traces = None if recipe is None else read_recipe(recipe), None
+    if sized:
         deployment = one_worker(Placement((Worker(dp or 1, tp or 1, pp or 1),), gpus_per_node))
-    else:
-        deployment = read_recipe(recipe)
-    print_summary(summarize(_overruled(deployment, launch, fabric)), _screen, as_json)
+    if deployment and launch:
+        deployment = deployment.launched(launch)
+    if deployment and fabric:
+        deployment = replace(deployment, fabric=fabric)
+    if paths:
+        from hta_replay.serving.workers import describe_workers
 
-
-def _overruled(
-    deployment: "Deployment", launch: Literal["per-node", "per-gpu"] | None, fabric: str | None
-) -> "Deployment":
-    deployment = deployment.launched(launch) if launch else deployment
-    return replace(deployment, fabric=fabric or deployment.fabric)
-
-
-def _screen(summary: dict[str, Any]) -> Iterator["RenderableType"]:
-    from hta_replay.report.placement import launch_screen, problems_screen
-
-    yield from launch_screen(summary)
-    yield from problems_screen(summary["problems"])
+        trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
+        traces = describe_workers(trace)
+    print_summary(summarize(deployment, traces), placement_screen, as_json)

@@ -113,7 +113,7 @@ def _offsets(worker: Worker, per_node: int) -> Ints:
     """Each rank's GPU, from the worker's first. GPUs that no whole replica fits stay idle."""
     used = max(per_node // worker.replica_gpus, 1) * worker.replica_gpus
     block, place = np.divmod(np.arange(worker.gpus), used)
-    return block * _rounded_up(used, per_node) + place
+    return np.asarray(block * _rounded_up(used, per_node) + place)
 
 
 def _rounded_up(count: int, unit: int) -> int:

@@ -16,11 +16,42 @@ from hta_replay.serving.problems import find_problems
 Summary = dict[str, Any]
 
 
-def summarize(deployment: Deployment) -> Summary:
+def summarize(deployment: Deployment | None, traces: Summary | None = None) -> Summary:
+    """`traces` is from `describe_workers`."""
+    summary: Summary = {
+        "schema": 1,
+        "processes": [],
+        "problems": [],
+        "assumptions": [],
+        "warnings": [],
+    }
+    if deployment:
+        summary |= _launch(deployment)
+    if traces:
+        summary["workers"] = traces["workers"]
+        summary["problems"] += traces["problems"]
+        summary["warnings"] += traces["warnings"]
+    if deployment and traces:
+        summary["warnings"] += _disagreements(deployment, traces["workers"])
+    return summary
+
+
+def _disagreements(deployment: Deployment, traced: list[Summary]) -> Iterator[str]:
+    placement = deployment.placement
+    sizes = sorted({worker.gpus for worker in placement.workers})
+    for size in sorted({worker["world_size"] for worker in traced}.difference(sizes)):
+        yield (
+            f"The traces have a world size of {size:,}, and the launch's workers have "
+            f"{' or '.join(map(str, sizes))} GPUs. Check that they belong together."
+        )
+    if not placement.masked and any(worker["masked_devices"] for worker in traced):
+        yield "The traces point to masked devices, which the launch that is described has not."
+
+
+def _launch(deployment: Deployment) -> Summary:
     processes = plan_processes(deployment)
     placement = deployment.placement
     return {
-        "schema": 1,
         "name": deployment.name,
         "launch": placement.launch,
         "masked": placement.masked,
@@ -51,7 +82,17 @@ def _assumptions(deployment: Deployment, processes: list[Process]) -> Iterator[s
         yield "In the flags, node0, node1 and so on stand for the addresses of the job's nodes."
 
 
-def launch_screen(summary: Summary) -> Iterator[RenderableType]:
+def placement_screen(summary: Summary) -> Iterator[RenderableType]:
+    if summary["processes"]:
+        yield from _launch_screen(summary)
+    if "workers" in summary:
+        from hta_replay.report.workers_screen import workers_screen
+
+        yield from workers_screen(summary)
+    yield from _problems_screen(summary["problems"])
+
+
+def _launch_screen(summary: Summary) -> Iterator[RenderableType]:
     processes = summary["processes"]
     if summary["name"]:
         yield line("Recipe", summary["name"])
@@ -69,7 +110,7 @@ def launch_screen(summary: Summary) -> Iterator[RenderableType]:
         yield from assumption_list(summary["assumptions"])
 
 
-def problems_screen(problems: Sequence[str]) -> Iterator[RenderableType]:
+def _problems_screen(problems: Sequence[str]) -> Iterator[RenderableType]:
     yield heading("Problems")
     listed = Table.grid(padding=(0, 1))
     for problem in problems:

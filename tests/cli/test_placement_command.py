@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from hta_replay.cli import main
+from tests.builders import kernel, write_trace
 
 ROOT = Path(__file__).parents[2]
 
@@ -91,9 +92,23 @@ def test_domains_are_checked_only_where_the_machines_are_known(described):
     assert described("--dp 72 --fabric gb300-nvl72")["problems"] == []
 
 
-@pytest.mark.parametrize("words", ["", "--dp 4", "--dp 0 --fabric gh200", "--recipe a --dp 4"])
+@pytest.mark.parametrize(
+    "words", ["", "--dp 4", "--dp 0 --fabric gh200", "--recipe a --dp 4", "a.yaml"]
+)
 def test_wrong_usage(run, words):
     assert run(words)[:2] == (2, "")
+
+
+def test_traces_stand_alone_or_beside_a_launch(run, described, tmp_path):
+    for rank in range(2):
+        events = [kernel("vllm::attention", 10, 5)]
+        write_trace(tmp_path / f"{rank}.json", events, rank=rank, world_size=2, host_name="a")
+    alone = described(str(tmp_path))
+    assert alone["processes"] == [] and alone["workers"][0]["masked_devices"]
+    assert "device 0" in alone["problems"][0] and "device 0" in run(str(tmp_path))[1]
+    both = described(f"{tmp_path} --dp 4 --gpus-per-node 4")
+    assert len(both["processes"]) == 1 and both["problems"] == alone["problems"]
+    assert "world size of 2" in both["warnings"][-2] and "masked" in both["warnings"][-1]
 
 
 def test_a_missing_recipe_gets_one_line(run):
