@@ -70,7 +70,8 @@ class Store:
         try:
             return self._entry(self.fs.info(path) | {"name": path}, complete=True)
         except FileNotFoundError as error:
-            if self._is_web and not isinstance(error.__cause__, FileNotFoundError | None):
+            # fsspec says the same of a web server that refuses, or is not there.
+            if self._is_web and getattr(error.__cause__, "status", None) != 404:
                 raise
             return None
 
