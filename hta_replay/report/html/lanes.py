@@ -147,8 +147,8 @@ def _side_by_side(events: ProcessEvents, rows: Ints, length: int) -> list[Ints]:
     if events.duration[rows].sum() - (ends - starts).sum() < _NOTABLE_OVERLAP * length:
         return [rows]
     track = np.unique(events.thread(rows), return_inverse=True)[1]
-    busiest_first = np.argsort(-np.bincount(track, events.duration[rows]))
-    lane = np.minimum(np.argsort(busiest_first), _MOST_LANES - 1)[track]
+    busiest = np.argsort(-np.bincount(track, events.duration[rows]))[:_MOST_LANES]
+    lane = np.where(np.isin(track, busiest), track, busiest[-1])
     return [rows[lane == number] for number in np.unique(lane)]
 
 
