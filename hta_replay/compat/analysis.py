@@ -1,5 +1,6 @@
 """`TraceAnalysis`: HTA's methods, with its arguments and its columns. Times are microseconds."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from enum import Flag, auto
 from pathlib import Path
@@ -15,7 +16,7 @@ from hta_replay.compat.sources import TraceFiles
 from hta_replay.compat.stragglers import find_stragglers_with_late_start_comm_kernels, timings
 from hta_replay.compat.trace import DEFAULT_TRACE_DIR, Trace
 from hta_replay.compat.trimming import step_rows
-from hta_replay.errors import InputError
+from hta_replay.errors import InputError, TraceWarning
 from hta_replay.trace.load import Source
 
 Ranks = Sequence[int] | None
@@ -244,13 +245,16 @@ class TraceAnalysis:
         table, parts = find_sequences(self.t._rank(rank), operator_name, min_pattern_len)
         if table.empty:
             return table
-        top, parts = table[:top_k], parts[parts < top_k]
-        marks = [{p: n} for p, n in zip(top["pattern"], top["count"].tolist(), strict=True)]
-        ids = self.t.symbol_table.sym_index if compress_other_kernels else None
-        content = self.t.get_raw_trace_for_one_rank(rank)
-        overlays.mark_patterns(content["traceEvents"], parts.map(marks.__getitem__).to_dict(), ids)
-        self.t.write_raw_trace(self._copy_in(output_dir, "overlaid_", rank), content)
-        if visualize:
+        top = table[: max(top_k, 0)]
+        try:
+            content = self.t.get_raw_trace_for_one_rank(rank)
+        except InputError as error:  # the table is still good
+            warnings.warn(str(error), TraceWarning, stacklevel=2)
+        else:
+            ids = self.t.symbol_table.sym_index if compress_other_kernels else None
+            overlays.mark_patterns(content["traceEvents"], top, parts, ids)
+            self.t.write_raw_trace(self._copy_in(output_dir, "overlaid_", rank), content)
+        if visualize and len(top):
             plots.sequences(top, rank)
         return table
 

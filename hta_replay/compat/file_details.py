@@ -5,7 +5,7 @@ That is each event's place in `traceEvents`, which HTA labels rows with, and a f
 
 import warnings
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain, compress
@@ -25,8 +25,9 @@ from hta_replay.trace.columns import ColumnBuilder
 from hta_replay.trace.files import open_trace
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 from hta_replay.trace.parsers import batched
-from hta_replay.trace.schema import ABSENT, EventDecoder, Scalar
-from hta_replay.trace.values import Time, to_float, to_nanoseconds
+from hta_replay.trace.schema import ABSENT, Event, EventDecoder
+from hta_replay.trace.stored import TraceFile
+from hta_replay.trace.values import to_float, to_nanoseconds
 
 Details = dict[str, NDArray[Any]]
 UNPLACED = 2**31  # the first position of events that were not found in their file
@@ -44,18 +45,13 @@ class _Args(msgspec.Struct, gc=False, frozen=True):
     out_split_size: msgspec.Raw = msgspec.field(name="Out split size", default=ABSENT)
 
 
-class _Event(msgspec.Struct, gc=False):
-    ph: Scalar = None
-    ts: Time = None
-    dur: Time = None
-    args: _Args | None = None
+class _Event(Event):
+    args: _Args | None = None  # type: ignore[assignment]
 
 
-class _EventWithOddTimes(msgspec.Struct, gc=False):
-    ph: Scalar = None
-    ts: msgspec.Raw = ABSENT
-    dur: msgspec.Raw = ABSENT
-    args: _Args | None = None
+class _EventWithOddTimes(_Event):
+    ts: msgspec.Raw = ABSENT  # type: ignore[assignment]
+    dur: msgspec.Raw = ABSENT  # type: ignore[assignment]
 
 
 _NO_ARGS = _Args()
@@ -65,7 +61,9 @@ _DECODE_ODD_TIMES = msgspec.json.Decoder(list[_EventWithOddTimes]).decode
 _TIMES_PER_CONVERSION = 8192
 
 
-def read_details(trace: Trace) -> tuple[Details, dict[str, dict[str, Any]]]:
+def read_details(
+    trace: Trace, stored: Mapping[str, TraceFile]
+) -> tuple[Details, dict[str, dict[str, Any]]]:
     """`position` and the columns above, by row of the events; and each file's top-level keys."""
     by_file: dict[str, list[ProcessEvents]] = {}
     for events in events_by_process(trace):
@@ -77,7 +75,7 @@ def read_details(trace: Trace) -> tuple[Details, dict[str, dict[str, Any]]]:
     top_level_keys = {}
     for file, processes in by_file.items():
         rows = np.concatenate([np.arange(e.rows.start, e.rows.stop) for e in processes])
-        found, top_level_keys[file] = _read(file)
+        found, top_level_keys[file] = _read(stored.get(file, Path(file)))
         place = _match(processes, found)
         for column, values in details.items():
             values[rows[place >= 0]] = found[column][place[place >= 0]]
@@ -142,9 +140,9 @@ class _DetailsBuilder(ColumnBuilder):
         }
 
 
-def _read(file: str) -> tuple[Details, dict[str, Any]]:
+def _read(file: TraceFile | Path) -> tuple[Details, dict[str, Any]]:
     builder = _DetailsBuilder()
-    with suppress(InputError), open_trace(Path(file), None) as reader:  # a saved trace, say
+    with suppress(InputError), open_trace(file, None) as reader:  # a saved trace, say
         batched.parse(reader, builder)
     return builder.details(), builder.metadata
 

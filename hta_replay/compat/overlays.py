@@ -75,9 +75,11 @@ def _arrows(graph: CPGraph, shown: Ints) -> Iterator[Event]:
 
 
 def mark_patterns(
-    events: list[Event], patterns: dict[int, dict[str, int]], ids: dict[str, int] | None
+    events: list[Event], top: pd.DataFrame, parts: pd.Series, ids: dict[str, int] | None
 ) -> None:
-    """With `ids`, other events lose their arguments and are named by their id."""
+    """`parts` has the events' rows in `top`. With `ids`, other events are cut down to their id."""
+    marks = [{text: n} for text, n in zip(top["pattern"], top["count"].tolist(), strict=True)]
+    patterns = {position: marks[row] for position, row in parts[parts < len(top)].items()}
     for position, event in enumerate(events):
         if position in patterns:
             _add_argument(event, "Patterns", patterns[position])

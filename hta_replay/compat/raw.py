@@ -2,7 +2,7 @@
 
 import os
 from codecs import BOM_UTF8
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from hta_replay.errors import InputError, writing
 from hta_replay.trace.files import open_trace
 from hta_replay.trace.load import Source
 from hta_replay.trace.schema import DECODE_ERRORS
+from hta_replay.trace.stored import TraceFile
 from hta_replay.whole_file import whole_file
 
 
-def read_raw(file: str) -> dict[str, Any]:
+def read_raw(file: str, stored: Mapping[str, TraceFile]) -> dict[str, Any]:
     try:
-        with open_trace(Path(file), None) as reader:
+        with open_trace(stored.get(file, Path(file)), None) as reader:
             content = msgspec.json.decode(reader.read(2**62).removeprefix(BOM_UTF8))
     except InputError as error:
         raise InputError(f"{file}: {error}") from error

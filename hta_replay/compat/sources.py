@@ -14,8 +14,10 @@ import pandas as pd
 from hta_replay.arrays import Flags
 from hta_replay.compat.file_details import read_details
 from hta_replay.errors import InputError, TraceWarning
+from hta_replay.trace.find import find_files
 from hta_replay.trace.load import Source, load
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
+from hta_replay.trace.stored import TraceFile
 
 TraceFiles = Mapping[int, Source] | Sequence[Source] | None
 
@@ -23,19 +25,22 @@ TraceFiles = Mapping[int, Source] | Sequence[Source] | None
 class Loaded(NamedTuple):
     trace: Trace  # its events have the columns of `read_details` too
     top_level_keys: dict[str, dict[str, Any]]  # by file
+    stored: dict[str, TraceFile]  # how to open each file, which may lie in an archive
 
 
 def load_ranks(trace_files: TraceFiles, trace_dir: Source) -> Loaded:
     folder = Path(trace_dir).expanduser()
-    trace = load(_paths(trace_files, folder), step_pattern="")
-    details, top_level_keys = read_details(trace)
+    paths = _paths(trace_files, folder)
+    trace = load(paths, step_pattern="")
+    stored = {str(file.path): file for file in find_files(paths)}
+    details, top_level_keys = read_details(trace, stored)
     more = {name: pd.Series(values, dtype=values.dtype) for name, values in details.items()}
     trace = replace(trace, events=trace.events.assign(**more))
     if isinstance(trace_files, Mapping):
         chosen = _as_given(trace, {r: _inside(folder, Path(f)) for r, f in trace_files.items()})
     else:
         chosen = _latest_of_each_rank(trace)
-    return Loaded(_with_ranks(trace, chosen), top_level_keys)
+    return Loaded(_with_ranks(trace, chosen), top_level_keys, stored)
 
 
 def only(trace: Trace, keep: Flags) -> Trace:

@@ -116,7 +116,7 @@ class Trace:
     def get_raw_trace_for_one_rank(self, rank: int = 0) -> dict[str, Any]:
         if rank not in self.trace_files:
             raise _no_such_rank(rank, self.trace_files)
-        return read_raw(self.trace_files[rank])
+        return read_raw(self.trace_files[rank], self._loaded.stored)
 
     def write_raw_trace(self, output_file: Source, trace_contents: dict[str, Any]) -> None:
         write_raw(output_file, trace_contents, self._loaded.top_level_keys)
