@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hta_replay.cli import options
+from hta_replay.cli import model_options, options
 from hta_replay.cli.output import print_summary
 from hta_replay.cli.targets import check_output
 from hta_replay.predict.defaults import MAX_FLOWS
@@ -22,7 +22,14 @@ def flows(
         Path, typer.Option("-o", "--output", metavar="FILE", help=_OUTPUT_HELP, readable=False)
     ],
     fabric: Annotated[str | None, typer.Option(metavar="F", help=_FABRIC_HELP)] = None,
+    placement: Annotated[
+        str | None, typer.Option(metavar="P", help=model_options.PLACEMENT_HELP)
+    ] = None,
     max_flows: Annotated[int, typer.Option(metavar="N", min=1, help=_MAX_FLOWS_HELP)] = MAX_FLOWS,
+    tokens: model_options.Tokens = None,
+    hidden: model_options.Hidden = None,
+    top_k: model_options.TopK = None,
+    dtype: model_options.Dtype = None,
     as_json: options.Json = False,
     parser: options.Parser = "batched",
     max_duration_us: options.MaxDuration = MAX_DURATION_US,
@@ -30,11 +37,15 @@ def flows(
     step_pattern: options.StepPattern = None,
 ) -> None:
     """Write a trace as flow records, to replay on other fabrics."""
-    check_output(output, [*paths, fabric])
+    check_output(output, [*paths, fabric, placement])
+    shape = model_options.shape_of(tokens, hidden, top_k, dtype)
+    placed = None if placement is None else model_options.placement_of(placement)
     trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
     check_output(output, [process.file for process in trace.processes])
     from hta_replay.predict.export.export import export_flows
     from hta_replay.report.export_screen import export_screen
 
-    summary = export_flows(trace, output, fabric=fabric, max_flows=max_flows)
+    summary = export_flows(
+        trace, output, fabric=fabric, max_flows=max_flows, placement=placed, **vars(shape)
+    )
     print_summary(summary, export_screen, as_json)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from hta_replay.cli import options
+from hta_replay.cli import model_options, options
 from hta_replay.cli.output import print_summary
 from hta_replay.cli.targets import check_image, check_output
 from hta_replay.trace.defaults import MAX_DURATION_US
@@ -41,6 +41,10 @@ def replay(
     network_bandwidth: Annotated[Texts, _several("FACTOR", "The same, between them.")] = None,
     fabric: Annotated[Texts, _several("F", "Run on this preset or fabric file.")] = None,
     world_size: Annotated[Texts, _several("N", "Add or remove data-parallel replicas.")] = None,
+    placement: Annotated[Texts, _several("P", model_options.PLACEMENT_HELP)] = None,
+    expert_nvlink: Annotated[
+        bool, typer.Option("--expert-nvlink", help="Let DeepEP use NVLink where it did not.")
+    ] = False,
     scale: Annotated[Texts, _several("REGEX=FACTOR", _SCALE_HELP)] = None,
     slow_rank: Annotated[Texts, _several("RANK=FACTOR", "Multiply a rank's compute time.")] = None,
     slow_link: Annotated[Texts, _several("RANK=FACTOR", "Multiply its links' speed.")] = None,
@@ -57,6 +61,10 @@ def replay(
     recorded_on: Annotated[
         str | None, typer.Option(metavar="F", help="The job's real fabric, if the guess is wrong.")
     ] = None,
+    tokens: model_options.Tokens = None,
+    hidden: model_options.Hidden = None,
+    top_k: model_options.TopK = None,
+    dtype: model_options.Dtype = None,
     timeline: Annotated[Path | None, _file("Write the predicted run as a trace.")] = None,
     plot: Annotated[Path | None, _file("Draw the predictions, as .png, .svg or .pdf.")] = None,
     parser: options.Parser = "batched",
@@ -80,8 +88,11 @@ def replay(
         "no_stragglers": no_stragglers,
         "no_launch_overhead": no_launch_overhead,
         "comm": comm,
+        "placement": [model_options.placement_of(text) for text in placement or []] or None,
+        "expert_nvlink": expert_nvlink,
     }
     check_image(plot, "--plot")
+    shape = model_options.shape_of(tokens, hidden, top_k, dtype)
     from hta_replay.report.prediction import combinations, summarize_sweep
     from hta_replay.report.prediction_screen import prediction_screen
 
@@ -90,9 +101,10 @@ def replay(
         raise typer.BadParameter("It holds one prediction, not a sweep.", param_hint="--timeline")
     trace = options.load_trace(paths, parser, max_duration_us, kernel_kind, step_pattern)
     inputs = [*(process.file for process in trace.processes), recorded_on, *(fabric or [])]
+    inputs += placement or []
     check_output(timeline, inputs)
     check_output(plot, [*inputs, timeline])
-    summary, predicted = summarize_sweep(trace, points, recorded_on)
+    summary, predicted = summarize_sweep(trace, points, recorded_on, shape)
     if timeline:
         from hta_replay.report.timeline import write_timeline
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.collectives.groups import Group, named_group, whole_job
+from hta_replay.collectives.halves import find_halves
 from hta_replay.collectives.names import (
     MAX_BYTES,
     POINT_TO_POINT,
@@ -32,7 +33,8 @@ def find_calls(
     """A row for each call, in program order; and any sends and receives that share a kernel.
 
     `groups` hands out group numbers, and grows. `size_bytes` is the full buffer, as nccl-tests
-    counts it, or NaN. `peer` is the other rank of a send or receive, or -1.
+    counts it, or NaN. `peer` is the other rank of a send or receive, or -1. A call that
+    `only_sends` waits for nobody; its receive half begins `after_send_ns` later.
     """
     rows = events.of_kind(Kind.COMMUNICATION, Kind.FUSED, Kind.HOST_COMMUNICATION)
     launch = call_with(events, events.correlation[rows])
@@ -44,7 +46,10 @@ def find_calls(
     described = _describe(
         events, frame, np.append(rows, rows[carrier]), records, world_size, groups
     )
+    only_sends, after_send_ns = find_halves(events, rows)
     calls = described.iloc[: len(rows)].assign(
+        only_sends=only_sends,
+        after_send_ns=after_send_ns,
         kind=events.kind[rows],
         kernel=events.name[rows].astype(np.int64),
         stream=events.stream[rows],

@@ -41,7 +41,7 @@ def find_entries(calls: pd.DataFrame, legs: pd.DataFrame, groups: list[Group]) -
     has_legs = np.isin(np.arange(len(calls)), legs["call"])
     loose = _loose(calls, has_legs, groups)
     shared = np.array([group.size != 1 for group in groups], dtype=bool)[calls["group"]]
-    whole = np.flatnonzero(shared & ~has_legs & ~loose)
+    whole = np.flatnonzero(shared & ~has_legs & ~loose & ~calls["only_sends"].to_numpy())
 
     def column(name: str, of_whole: int) -> Ints:
         return np.append(np.full(len(whole), of_whole), legs[name].to_numpy(dtype=np.int64))
@@ -98,7 +98,7 @@ def _as_series(calls: pd.DataFrame) -> Series:
     # A kernel's name alone is vague: SendRecv also carries all-to-all, and barriers all-reduce.
     vague = operation.isin([UNKNOWN, "send_recv"]) | ~calls["launched"]
     return Series(
-        calls["start_ns"].to_numpy(),
+        (calls["start_ns"] - calls["after_send_ns"]).to_numpy(),
         calls["end_ns"].to_numpy(),
         pd.factorize(operation.mask(vague))[0],
         calls["size_bytes"].mask(operation.isin(["all_to_all", "gather", "scatter"])).to_numpy(),

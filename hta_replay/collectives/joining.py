@@ -39,6 +39,7 @@ def join_calls(
     alone = call[is_leg & ~matched & np.isin(entries.peer, list(loaded))]
     expected = np.array([sum(rank in g.ranks for rank in loaded) for g in groups], dtype=np.int64)
     expected = np.where(entries.loose, min(len(loaded), 2), expected[calls["group"]])
+    expected[calls["only_sends"]] = 1
     found = np.bincount(first, minlength=count)
     expected[call[is_leg]] = (found + np.isin(np.arange(count), alone))[first[call[is_leg]]]
     np.maximum.at(expected, first[alone], found[first[alone]] + 1)

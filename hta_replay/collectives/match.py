@@ -1,7 +1,7 @@
 """Find the calls that are one collective, and split their time into waiting and transfer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -21,15 +21,32 @@ from hta_replay.trace.notices import count_of
 
 
 @dataclass(frozen=True, eq=False)
+class Sizing:
+    """What `with_model_sizes` did, or the options that it was `lacking`.
+
+    `exchanges` has the `role`, `backend` and `head_start_ns` of the expert collectives it sized.
+    """
+
+    exchanges: pd.DataFrame = field(
+        default_factory=lambda: pd.DataFrame(columns=["role", "backend", "head_start_ns"])
+    )
+    top_k: int = 0
+    shards: int = 1  # the tensor-parallel ranks that share a batch
+    stated: tuple[str, ...] = ()
+    lacking: str = ""
+
+
+@dataclass(frozen=True, eq=False)
 class Collectives:
     """The collectives of one run. Times are on the run's common clock.
 
-    `calls` has the columns of `find_calls`, the call's `collective`, and `waits`: whether it was
-    still running when the last rank arrived. `table` has a row for each collective: `operation`,
-    `group`, `kind`, `size_bytes`, `arrival_ns` of its last rank, `transfer_ns` from then to the
-    first end, `members` found, and `unmatched` if a loaded rank's call is missing. In both,
-    `size_source` is "kernel_args", "operator_shapes" or "". The table's `unseen_wait_ns` is the
-    time that a send or receive spent waiting for a peer whose call was not found.
+    `calls` has the columns of `find_calls`, the call's `collective`, `waits` (whether it was still
+    running when the last rank arrived) and `joins_with` (the call whose start is its arrival).
+    `table` has a row for each collective: `operation`, `group`, `kind`, `size_bytes`, `arrival_ns`
+    of its last rank, `transfer_ns` from then to the first end, `members` found, and `unmatched` if
+    a loaded rank's call is missing. In both, `size_source` is "kernel_args", "operator_shapes",
+    "model" or "". The table's `unseen_wait_ns` is the time that a send or receive spent waiting
+    for a peer whose call was not found.
 
     `splits` has the `bytes` that a `collective` sends from a loaded `source` rank to another
     `destination` rank, for all-to-all with recorded splits and for batches ("send_recv").
@@ -46,6 +63,7 @@ class Collectives:
     splits: pd.DataFrame
     awaited: pd.DataFrame
     missing: pd.DataFrame
+    sizing: Sizing = field(default_factory=Sizing)
 
 
 def match_collectives(trace: Trace) -> list[Collectives]:
@@ -84,8 +102,10 @@ def _match_run(trace: Trace, processes: Sequence[ProcessEvents]) -> Collectives:
     missing = find_missing(processes, calls, entries, joined.lacking, groups, offsets)
     table = _one_row_each(calls, awaited, missing).assign(unmatched=joined.lacking)
     table = _without_unseen_waits(calls, table)
-    slack = np.where(calls["operation"].isin(ONE_WAY), 0, CLOCK_SLACK_NS)
+    may_end_early = calls["operation"].isin(ONE_WAY) | (calls["after_send_ns"] > 0)
+    slack = np.where(may_end_early, 0, CLOCK_SLACK_NS)
     calls["waits"] = calls["end_ns"] + slack >= table["arrival_ns"].to_numpy()[joined.collective]
+    calls["joins_with"] = np.arange(len(calls))
     splits = find_splits(calls, legs, groups)
     calls = calls.drop(columns=["kernel", "in_splits"])
     return Collectives(

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.arrays import Floats, Ints
+from hta_replay.collectives.experts import GATHERED
 from hta_replay.collectives.match import Collectives
 from hta_replay.fabric.model import MOST_GPUS
 from hta_replay.flows.algorithms import ALGORITHMS
+from hta_replay.flows.experts import Exchange
 from hta_replay.trace.kinds import Kind
 
 _ENDS = ("source", "destination")
@@ -26,6 +28,8 @@ class Batch(NamedTuple):
     # The run's `splits` has their exact bytes. `size_bytes` is then that of an even all-to-all
     # with as busy a rank, or that of the largest send in a batch of sends and receives.
     has_splits: bool = False
+    exchange: Exchange | None = None  # of tokens with experts, by kernels that are not NCCL's
+    grows: bool = False  # its buffer holds a batch for each rank of the group
 
 
 def on_gloo(run: Collectives) -> bool:
@@ -44,14 +48,18 @@ def batches_of(run: Collectives) -> list[Batch]:
 
 def _in_groups(run: Collectives, sized: pd.DataFrame) -> Iterator[Batch]:
     in_groups = sized[sized["operation"].isin(_IN_GROUPS)]
-    alike: Any = in_groups.groupby(["operation", "group", "has_splits"])
-    for (operation, group, has_splits), rows in alike:
+    exchanges = run.sizing.exchanges.reindex(in_groups.index, fill_value="")
+    keys = "operation", "group", "has_splits", exchanges["role"], exchanges["backend"]
+    alike: Any = in_groups.groupby(list(keys))
+    for (operation, group, has_splits, role, backend), rows in alike:
         if 1 < len(run.groups[group].ranks) <= MOST_GPUS:
             ranks = np.unique(run.groups[group].ranks)
             numbers, sizes = _numbers_and_sizes(rows)
             if has_splits:
                 sizes = _busiest_rank_bytes(run.splits, numbers) * len(ranks) / (len(ranks) - 1)
-            yield Batch(operation, group, ranks, numbers, sizes, has_splits)
+            gathered = backend == GATHERED
+            exchange = Exchange(role, backend, run.sizing.top_k) if role and not gathered else None
+            yield Batch(operation, group, ranks, numbers, sizes, has_splits, exchange, gathered)
 
 
 def _busiest_rank_bytes(splits: pd.DataFrame, collectives: Ints) -> Floats:

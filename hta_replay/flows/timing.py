@@ -75,7 +75,7 @@ def pace(
     for name in np.unique(chosen.algorithm).tolist():
         made = pattern(operation, name, ranks, fabric, stepwise=False, root=root, splits=splits)
         load = load_of(made, layout, fabric)
-        sent = _connect(made, load.crosses, fabric)
+        sent = connect(made, load.crosses, fabric)
         # Pairs wait for the longest path; a ring or tree passes over many.
         paths = sent.path_ns[sent.crosses] if sent.crosses.any() else np.zeros(1)
         path_ns = float(paths.max() if name in PAIRWISE else paths.mean())
@@ -87,7 +87,7 @@ def pace(
             )
 
 
-def _connect(made: Pattern, crosses: Flags, fabric: Fabric) -> Connections:
+def connect(made: Pattern, crosses: Flags, fabric: Fabric) -> Connections:
     """Each flow over the network as several, which ECMP routes apart."""
     outward = fabric.link_from[fabric.node_kind[fabric.link_to] == NodeKind.SWITCH]
     ports = np.bincount(outward, minlength=len(fabric.node_kind))[made.source[crosses]]

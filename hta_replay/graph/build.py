@@ -28,12 +28,14 @@ def build_graph(run: Collectives) -> Graph:
     end = np.concatenate([p.end_ns for p in parts]) - skew
     start, end = np.r_[start, arrival_ns, arrival_ns], np.r_[end, arrival_ns, done_ns]
     waiting_end = call_end_task[waits]
-    start[waiting_end] = np.minimum(done_ns[collective[waits]], end[waiting_end])
+    ready_ns = np.maximum(done_ns[collective[waits]], end[call_start_task[waits]])
+    start[waiting_end] = np.minimum(ready_ns, end[waiting_end])
+    joining = np.append(call_start_task[run.calls["joins_with"]], call_start_task[len(run.calls) :])
 
     edges = [
         *(part.edges for part in parts),
         _edges(call_start_task, call_end_task, EdgeKind.WITHIN_COLLECTIVE),
-        _edges(call_start_task, arrival_task[collective], EdgeKind.RENDEZVOUS),
+        _edges(joining, arrival_task[collective], EdgeKind.RENDEZVOUS),
         _edges(call_start_task[awaited], arrival_task[waiter], EdgeKind.RENDEZVOUS),
         _edges(arrival_task, transfer_task, EdgeKind.WITHIN_COLLECTIVE),
         _edges(transfer_task[collective[waits]], waiting_end, EdgeKind.WITHIN_COLLECTIVE),

@@ -9,9 +9,14 @@ import numpy as np
 
 from hta_replay.arrays import Ints
 from hta_replay.collectives.match import match_collectives, matching_notices
+from hta_replay.collectives.model_shape import ModelShape
+from hta_replay.collectives.model_sizes import with_model_sizes
 from hta_replay.errors import TraceWarning
+from hta_replay.fabric.placement import Placement
 from hta_replay.predict import assumptions, cautions, refusals
 from hta_replay.predict.job import Job, prepare
+from hta_replay.predict.network.placed import with_placed_size
+from hta_replay.predict.network.serving_notes import size_cautions
 from hta_replay.predict.planning import Times, run_scenario
 from hta_replay.predict.projection import projected
 from hta_replay.predict.scenario import Scenario, scenario_of
@@ -37,7 +42,13 @@ def replay(
     no_stragglers: bool = False,
     no_launch_overhead: bool = False,
     comm: Comm = "measured",
+    placement: str | Placement | None = None,
+    expert_nvlink: bool = False,
     recorded_on: str | os.PathLike[str] | None = None,
+    tokens: int | None = None,
+    hidden: int | None = None,
+    top_k: int | None = None,
+    dtype: str | None = None,
 ) -> Trace:
     """The timeline that the job would have had with these changes. Every analysis works on it.
 
@@ -50,6 +61,11 @@ def replay(
     - `slow_ranks` maps ranks to factors on their compute time, and `slow_links` to factors on the
       speed of their links.
     - `comm="modelled"` gives each collective the fitted model's time in place of its own.
+    - `placement` puts the ranks on other GPUs: text such as "dp=16,gpus_per_node=4", or a
+      recipe's from `open_placement`. `expert_nvlink` lets expert exchanges use NVLink where the
+      recorded ones did not.
+    - `tokens` (of a data-parallel rank in a pass), `hidden`, `top_k` and `dtype` (of dispatch)
+      describe a recorded server, as far as its trace doesn't, and give its collectives sizes.
 
     The result's `assumptions` say what the prediction rests on. Each warning that the replay adds
     is also issued as a `TraceWarning`. A question that the trace can't answer is an `InputError`.
@@ -66,8 +82,12 @@ def replay(
         no_stragglers=no_stragglers,
         no_launch_overhead=no_launch_overhead,
         comm=comm,
+        placement=placement,
+        expert_nvlink=expert_nvlink,
     )
-    predicted, _ = predict(trace, prepare(match_collectives(trace), recorded_on), what_if)
+    shape = ModelShape(tokens, hidden, top_k, dtype)
+    runs = with_model_sizes(trace, match_collectives(trace), shape)
+    predicted, _ = predict(trace, prepare(runs, recorded_on), what_if)
     for notice in predicted.warnings:
         if notice not in trace.warnings:
             warnings.warn(notice, TraceWarning, stacklevel=2)
@@ -77,6 +97,7 @@ def replay(
 def predict(trace: Trace, jobs: Sequence[Job], what_if: WhatIf) -> tuple[Trace, list[Replayed]]:
     """The predicted trace, and the replay of each of its runs."""
     refusals.check_ranks(jobs, what_if)
+    what_if = with_placed_size(what_if, [job.run for job in jobs])
     start, duration = (trace.events[c].to_numpy(copy=True) for c in ("start_ns", "dur_ns"))
     stated = [*trace.assumptions, *assumptions.about_durations(trace, what_if)]
     notices = [*trace.warnings, *matching_notices([job.run for job in jobs])]
@@ -89,6 +110,7 @@ def predict(trace: Trace, jobs: Sequence[Job], what_if: WhatIf) -> tuple[Trace, 
         label = f"Run {number}: " if len(jobs) > 1 else ""
         stated += [label + text for text in assumptions.about_run(scenario, what_if)]
         notices += [label + text for text in cautions.about_run(scenario, what_if)]
+        notices += [label + text for text in size_cautions(job)]
     predicted = replace(with_times(trace, start, duration), traffic=traffic_of(replays))
     notices += cautions.about_question(trace, predicted, jobs, what_if)
     predicted = replace(predicted, warnings=tuple(dict.fromkeys(notices)), assumptions=(*stated,))

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.arrays import Floats, Ints
-from hta_replay.flows.batches import Batch
 from hta_replay.predict.link_use import link_use
 from hta_replay.predict.network.ports import port_of
 from hta_replay.predict.network.prices import SCOPE_NAMES
@@ -31,7 +30,6 @@ class _Run(NamedTuple):
     transfers: pd.DataFrame
     ranks: Ints  # by present process, as the predicted job numbers them
     clock_ahead_ns: Ints
-    batches: Sequence[Batch]
     splits: pd.DataFrame
     target: Target
     width: Floats
@@ -57,7 +55,6 @@ def _keep(scenario: Scenario, times: Times, first_process: int) -> _Run:
         transfers[present[place]],
         ranks[present],
         ahead[present].astype(np.int64),
-        calibration.batches,
         run.splits,
         scenario.target,
         calibration.service.width,
@@ -93,7 +90,7 @@ def _work_out(runs: Sequence[_Run]) -> Traffic:
     transfers: list[pd.DataFrame] = []
     flows, use = [], []
     for run in runs:
-        routes = routes_of(run.batches, run.splits, run.target, run.ranks)
+        routes = routes_of(run.splits, run.target, run.ranks)
         own, sent = _with_flows(run.transfers, *routes, listed)
         flows.append(sent.assign(transfer=sent["transfer"] + sum(map(len, transfers))))
         transfers.append(own)

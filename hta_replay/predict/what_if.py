@@ -12,6 +12,7 @@ import numpy as np
 
 from hta_replay.arrays import Floats, Ints
 from hta_replay.errors import InputError
+from hta_replay.fabric.placement import Placement
 from hta_replay.trace.kinds import LAST_DEVICE_WORK, Kind, name_pattern
 from hta_replay.trace.model import ProcessEvents
 
@@ -47,6 +48,8 @@ class WhatIf:
     no_stragglers: bool = False
     no_launch_overhead: bool = False
     comm: Comm = "measured"
+    placement: str | Placement | None = None
+    expert_nvlink: bool = False
 
     def __post_init__(self) -> None:
         for name in "bandwidth", "nvlink_bandwidth", "network_bandwidth":
@@ -56,6 +59,8 @@ class WhatIf:
         whole = size is None or (isinstance(size, Integral) and size > 0)
         _require(whole, "world_size", "a whole number from 1 up", size)
         _require(self.comm in get_args(Comm), "comm", "'measured' or 'modelled'", self.comm)
+        placed = isinstance(self.placement, str | Placement | None)
+        _require(placed, "placement", "text like 'gpus_per_node=4', or a Placement", self.placement)
         for text, factor in self.scale.items():
             fits = _is_number(factor) and 0 <= factor < math.inf
             _require(fits, f"The factor for {text!r}", "a number from 0 up", factor)
@@ -76,7 +81,8 @@ class WhatIf:
     @property
     def uses_model(self) -> bool:
         """Whether it takes the collectives' sizes to answer."""
-        return bool(self.fabric or self.world_size or self.slow_links or self.comm == "modelled")
+        moved = self.fabric or self.placement is not None or self.expert_nvlink
+        return bool(moved or self.world_size or self.slow_links or self.comm == "modelled")
 
     @property
     def changes_nothing(self) -> bool:

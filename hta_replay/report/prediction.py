@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 import pandas as pd
@@ -13,12 +13,17 @@ import pandas as pd
 from hta_replay.analysis.breakdown import gpu_hours
 from hta_replay.analysis.pace import device_step_us
 from hta_replay.collectives.match import match_collectives
+from hta_replay.collectives.model_shape import ModelShape
+from hta_replay.collectives.model_sizes import with_model_sizes
 from hta_replay.errors import InputError, TraceWarning
+from hta_replay.fabric.placement import Placement
 from hta_replay.predict.job import Job, prepare
 from hta_replay.predict.network.fit_table import describe_fits
+from hta_replay.predict.network.placed import with_placed_size
 from hta_replay.predict.replay import predict
 from hta_replay.predict.spread import step_range_us
 from hta_replay.predict.what_if import WhatIf
+from hta_replay.report.phases import phase_steps
 from hta_replay.report.summary import SCHEMA, Summary, longest_span_us, rank_summaries, step_us
 from hta_replay.trace.model import Trace, events_by_process
 
@@ -51,8 +56,8 @@ def sweep(
     each list, and `measured_step_us`, `predicted_step_us`, `predicted_low_us`, `predicted_high_us`,
     `predicted_device_step_us` and `assumptions`. `attrs["calibration"]` is the fit.
     """
-    points = combinations(changes)
-    summary, _ = summarize_sweep(trace, points, recorded_on)
+    shape = ModelShape(*(changes.pop(field.name, None) for field in fields(ModelShape)))
+    summary, _ = summarize_sweep(trace, combinations(changes), recorded_on, shape)
     for notice in summary["warnings"]:
         if notice not in trace.warnings:
             warnings.warn(notice, TraceWarning, stacklevel=2)
@@ -92,9 +97,10 @@ def summarize_sweep(
     trace: Trace,
     points: Sequence[tuple[Summary, WhatIf]],
     recorded_on: str | os.PathLike[str] | None,
+    shape: ModelShape,
 ) -> tuple[Summary, Trace]:
     """The first point's summary, with all under "sweep" if there are more; and the last trace."""
-    jobs = prepare(match_collectives(trace), recorded_on)
+    jobs = prepare(with_model_sizes(trace, match_collectives(trace), shape), recorded_on)
     measured, results = rank_summaries(trace), []
     for varied, what_if in points:
         result, predicted = summarize_what_if(trace, measured, jobs, what_if)
@@ -116,10 +122,11 @@ def summarize_what_if(
     step, (low, high) = step_us(ranks), step_range_us(replays)
     on_device = [device_step_us(events_by_process(each)) for each in (trace, predicted)]
     steps = [step, low, high, on_device[1] or step]
-    unchanged = asdict(WhatIf())
+    unchanged = vars(WhatIf())
+    world_size = with_placed_size(what_if, [job.run for job in jobs]).world_size
     return {
-        "what_if": {k: _plain(v) for k, v in asdict(what_if).items() if v != unchanged[k]},
-        "world_size": what_if.world_size or max(job.run.world_size for job in jobs),
+        "what_if": {k: _plain(v) for k, v in vars(what_if).items() if v != unchanged[k]},
+        "world_size": world_size or max(job.run.world_size for job in jobs),
         "measured_step_us": step_us(measured),
         "predicted_step_us": step,
         "predicted_low_us": min(steps),
@@ -128,6 +135,7 @@ def summarize_what_if(
         "predicted_device_step_us": on_device[1],
         "measured_span_us": longest_span_us(measured),
         "predicted_span_us": longest_span_us(ranks),
+        "phases": phase_steps(trace, predicted),
         "gpu_hours": gpu_hours(predicted),
         "ranks": ranks,
         "assumptions": list(predicted.assumptions),
@@ -142,6 +150,12 @@ def _listed(value: Any) -> list[Any]:
 
 def _plain(value: Any) -> Any:
     """As JSON can hold it."""
+    if isinstance(value, Placement):
+        worker = value.worker
+        sizes = f"dp={worker.dp},tp={worker.tp},pp={worker.pp}"
+        return f"{worker.role} {worker.number}: {sizes},gpus_per_node={value.gpus_per_node}"
+    if isinstance(value, Mapping):
+        return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return "inf" if value == math.inf else value

@@ -20,7 +20,7 @@ def prediction_screen(summary: Summary) -> Iterator[RenderableType]:
     points = summary.get("sweep", [summary])
     yield from _sweep(points) if len(points) > 1 else _single(summary)
     asked = {name for point in points for name in point["what_if"]}
-    if not asked or asked & {*_USES_THE_FIT, "slow_links", "comm"}:
+    if not asked or asked & {*_USES_THE_FIT, "slow_links", "comm", "placement", "expert_nvlink"}:
         yield from _fits(summary["calibration"])
     yield from assumption_list(_assumptions(points))
 
@@ -30,6 +30,8 @@ def _single(summary: Summary) -> Iterator[RenderableType]:
     stepped = bool(len(step_durations_us(summary["ranks"])))
     if stepped:
         add_row(table, "Median step", *_compared(summary, "step"), _range(summary))
+    for phase in summary["phases"] if len(summary["phases"]) > 1 else []:
+        add_row(table, f"  {phase['phase']}", *_compared(phase, "step"), "")
     if _device_differs(summary):
         add_row(table, "Device step", *_compared(summary, "device_step"), "")
     add_row(table, "Longest span", *_compared(summary, "span"), "" if stepped else _range(summary))
@@ -42,12 +44,15 @@ def _sweep(points: Sequence[Summary]) -> Iterator[RenderableType]:
     yield Text(f"{figure}, measured: {duration(points[0]['measured_step_us'])}\n")
     names = [name.replace("_", " ") for name in points[0]["varied"]]
     on_device = ["device step"] * any(map(_device_differs, points))
-    table = new_table(*names, "predicted", "change", "range", *on_device, "exposed comm")
+    phases = [each["phase"] for each in points[0]["phases"] if len(points[0]["phases"]) > 1]
+    table = new_table(*names, "predicted", "change", "range", *phases, *on_device, "exposed comm")
     for point in points:
         values = [f"{v:g}" if isinstance(v, float) else str(v) for v in point["varied"].values()]
         exposed = fmean(r["exposed_comm_us"] / (r["span_us"] or 1) for r in point["ranks"])
         device = [duration(point["predicted_device_step_us"]) for _ in on_device]
-        step = *_compared(point, "step")[1:], _range(point)
+        step: tuple[str, ...] = *_compared(point, "step")[1:], _range(point)
+        by_phase = {each["phase"]: duration(each["predicted_step_us"]) for each in point["phases"]}
+        step += tuple(by_phase.get(phase, "-") for phase in phases)
         add_row(table, *values, *step, *device, f"{exposed:.1%}")
     yield table
 
@@ -81,7 +86,7 @@ def _fits(fits: Sequence[Summary]) -> Iterator[RenderableType]:
     )
     for fit in fits[:_FITS_SHOWN]:
         cells = [
-            fit["operation"],
+            fit["exchange"] or fit["operation"],
             fit["links"],
             f"{fit['group_size']:,}",
             significant(fit["busbw_gbps"]) if fit["busbw_gbps"] else "-",

@@ -12,6 +12,7 @@ from hta_replay.errors import InputError
 from hta_replay.fabric.model import Fabric
 from hta_replay.flows.algorithms import ALGORITHMS, flow_count, pattern
 from hta_replay.flows.batches import Batch, on_gloo
+from hta_replay.flows.experts import exchange_pattern
 from hta_replay.flows.pattern import Pattern
 from hta_replay.flows.tuning import choose
 
@@ -24,6 +25,7 @@ class Expansion(NamedTuple):
     parent: Ints
     child: Ints
     stepwise: bool
+    nodes: Ints  # by rank: its GPU among the fabric's nodes
 
 
 class _Alike(NamedTuple):
@@ -32,7 +34,17 @@ class _Alike(NamedTuple):
     batch: Batch
     algorithm: str
 
-    def arguments(self, fabric: Fabric, stepwise: bool) -> dict[str, Any]:
+    def pattern(self, fabric: Fabric, stepwise: bool) -> Pattern:
+        if self.batch.exchange:
+            return exchange_pattern(self.batch.exchange, self.batch.ranks, fabric)
+        return pattern(**self._arguments(fabric, stepwise))
+
+    def flow_count(self, fabric: Fabric, stepwise: bool) -> int:
+        if self.batch.exchange:
+            return len(self.batch.ranks) * (len(self.batch.ranks) - 1)
+        return flow_count(**self._arguments(fabric, stepwise))
+
+    def _arguments(self, fabric: Fabric, stepwise: bool) -> dict[str, Any]:
         return {
             "operation": self.batch.operation,
             "algorithm": self.algorithm,
@@ -44,11 +56,16 @@ class _Alike(NamedTuple):
         }
 
 
-def expand(run: Collectives, batches: Sequence[Batch], fabric: Fabric, max_flows: int) -> Expansion:
+def expand(
+    run: Collectives, batches: Sequence[Batch], fabric: Fabric, gpus: Ints, max_flows: int
+) -> Expansion:
+    """`gpus` has each rank's."""
+    nodes = fabric.gpu_nodes[gpus]
+    batches = [batch._replace(ranks=gpus[batch.ranks]) for batch in batches]
     kinds = [alike for batch in batches for alike in _by_pattern(batch, fabric, on_gloo(run))]
 
     def count(stepwise: bool) -> int:
-        each = (flow_count(**kind.arguments(fabric, stepwise)) for kind in kinds)
+        each = (kind.flow_count(fabric, stepwise) for kind in kinds)
         return sum(n * len(kind.batch.collectives) for n, kind in zip(each, kinds, strict=True))
 
     stepwise = count(stepwise=True) <= max_flows
@@ -60,19 +77,22 @@ def expand(run: Collectives, batches: Sequence[Batch], fabric: Fabric, max_flows
     tables = [pd.DataFrame(columns=[*_COLUMNS, "connection"], dtype=np.int64).assign(algorithm="")]
     edges, first = [np.zeros((2, 0), dtype=np.int64)], 0
     for kind in kinds:
-        made = pattern(**kind.arguments(fabric, stepwise))
+        made = kind.pattern(fabric, stepwise)
         table = _repeated(made, kind.batch)
-        table = _with_splits(table, run, fabric) if kind.batch.has_splits else table
+        table = _with_splits(table, run, nodes) if kind.batch.has_splits else table
         tables.append(table.assign(algorithm=kind.algorithm))
         firsts = first + len(made.source) * np.arange(len(kind.batch.collectives))
         pairs = np.stack((made.parent, made.child))
         edges.append((pairs[:, None, :] + firsts[:, None]).reshape(2, -1))
         first += len(tables[-1])
     parent, child = np.concatenate(edges, axis=1)
-    return Expansion(pd.concat(tables, ignore_index=True), parent, child, stepwise)
+    return Expansion(pd.concat(tables, ignore_index=True), parent, child, stepwise, nodes)
 
 
 def _by_pattern(batch: Batch, fabric: Fabric, plain: bool) -> Iterator[_Alike]:
+    if batch.exchange:
+        yield _Alike(batch, batch.exchange.backend)
+        return
     forced = ALGORITHMS[batch.operation][0] if plain or batch.has_splits else None
     chosen = choose(
         batch.operation, batch.ranks, batch.size_bytes, fabric, allow_nvls=False, algorithm=forced
@@ -105,9 +125,9 @@ def _repeated(made: Pattern, batch: Batch) -> pd.DataFrame:
     )
 
 
-def _with_splits(even: pd.DataFrame, run: Collectives, fabric: Fabric) -> pd.DataFrame:
+def _with_splits(even: pd.DataFrame, run: Collectives, nodes: Ints) -> pd.DataFrame:
     """Direct flows, with those of the loaded ranks as they were recorded."""
-    splits, nodes = run.splits[run.splits["collective"].isin(even["collective"])], fabric.gpu_nodes
+    splits = run.splits[run.splits["collective"].isin(even["collective"])]
     recorded = pd.DataFrame(
         {
             "collective": splits["collective"].to_numpy(),

@@ -8,8 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from hta_replay.arrays import Ints
+from hta_replay.collectives.experts import PER_EXPERT, PER_NODE
 from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
+from hta_replay.collectives.model_shape import ModelShape
+from hta_replay.collectives.model_sizes import with_model_sizes
 from hta_replay.errors import InputError, TraceWarning
+from hta_replay.fabric.model import Fabric
+from hta_replay.fabric.placement import Placement
 from hta_replay.fabric.resolve import open_fabric
 from hta_replay.flows.batches import batches_of, on_gloo
 from hta_replay.flows.files import write_flows
@@ -20,7 +26,9 @@ from hta_replay.predict.export.expansion import expand
 from hta_replay.predict.export.groups_file import groups_path, write_groups
 from hta_replay.predict.export.records import build_records
 from hta_replay.predict.export.uncalibrated import Replay, replay_uncalibrated
-from hta_replay.predict.refusals import HOW_TO_RECORD_SIZES
+from hta_replay.predict.network.placed import check_kernels, placement_of
+from hta_replay.predict.refusals import how_to_get_sizes
+from hta_replay.predict.what_if import WhatIf
 from hta_replay.trace.model import Trace
 from hta_replay.trace.notices import count_of
 
@@ -31,29 +39,36 @@ def export_flows(
     *,
     fabric: str | os.PathLike[str] | None = None,
     max_flows: int = MAX_FLOWS,
+    placement: str | Placement | None = None,
+    tokens: int | None = None,
+    hidden: int | None = None,
+    top_k: int | None = None,
+    dtype: str | None = None,
 ) -> dict[str, Any]:
     """Write the job as flow records, and return what `hta-replay flows --json` prints.
 
     A `.parquet` or `.csv` file holds kernels beside the flows. Any other name gets SimAI's flow
     file, where compute becomes delay. The groups go to `<name>_rank_mapping.csv` beside it.
     `fabric` chooses the algorithms and sets the times; by default it is guessed from the devices.
+    `placement`, `tokens`, `hidden`, `top_k` and `dtype` are as in `replay`.
     """
-    path, run = Path(path), _only_run(trace)
+    path, shape = Path(path), ModelShape(tokens, hidden, top_k, dtype)
+    (run,) = with_model_sizes(trace, [_only_run(trace)], shape)
     with_kernels = path.suffix.lower() in (".parquet", ".csv")
     batches = batches_of(run)
     ranks = [
         *(events.process.rank for events in run.processes),
         *run.splits["destination"].unique(),
     ]
-    gpus = max(gpus_needed(batches), int(max(ranks)) + 1)
-    opened = open_fabric(fabric or guess_fabric(run), gpus)
-    expansion = expand(run, batches, opened, max_flows)
+    needed = max(gpus_needed(batches), int(max(ranks)) + 1)
+    opened, gpus = _placed(run, fabric or guess_fabric(run), placement, needed)
+    expansion = expand(run, batches, opened, gpus, max_flows)
     replay = replay_uncalibrated(run, build_graph(run), opened, expansion)
     records, end_ns = build_records(replay, with_kernels)
     if records.table.empty:
         raise InputError(_nothing_to_write(run, with_kernels))
     write_flows(records, path)
-    write_groups(run, groups_path(path))
+    write_groups(run, groups_path(path), gpus if placement else None)
 
     added = [*matching_notices([run]), *_cautions(replay, with_kernels, max_flows), *opened.notices]
     for notice in added:
@@ -76,6 +91,22 @@ def export_flows(
     }
 
 
+def _placed(
+    run: Collectives, spec: str | os.PathLike[str], placement: str | Placement | None, needed: int
+) -> tuple[Fabric, Ints]:
+    """The fabric, and each rank's GPU on it."""
+    if not (placed := placement_of(WhatIf(placement=placement), run)):
+        return open_fabric(spec, needed), np.arange(needed)
+    if placed.worker.gpus != max(needed, run.world_size):
+        raise InputError(
+            f"The placement has {placed.worker.gpus:,} ranks, and the job "
+            f"{max(needed, run.world_size):,}. Only `replay` can change that number."
+        )
+    fabric, gpus = placed.on(spec)
+    check_kernels(run, placed, fabric, gpus, None)
+    return fabric, gpus
+
+
 def _only_run(trace: Trace) -> Collectives:
     if (runs := len({process.run for process in trace.processes})) > 1:
         raise InputError(f"The files hold {runs} runs, and a flow file one. Name one run's files.")
@@ -85,7 +116,7 @@ def _only_run(trace: Trace) -> Collectives:
 def _nothing_to_write(run: Collectives, with_kernels: bool) -> str:
     cause = (
         f"None of the trace's {count_of(len(run.table), 'collective')} has a size and known ranks "
-        f"({HOW_TO_RECORD_SIZES})"
+        f"({how_to_get_sizes(run)})"
         if len(run.table)
         else "The trace has no collectives"
     )
@@ -98,8 +129,8 @@ def _cautions(replay: Replay, with_kernels: bool, max_flows: int) -> Iterator[st
     if fixed := int(np.count_nonzero(~replay.has_flows)):
         yield (
             f"{fixed:,} of {count_of(len(replay.has_flows), 'collective')} made no flows, for lack "
-            f"of a size, of peers or of data to move ({HOW_TO_RECORD_SIZES}). They keep their "
-            f"measured time, as {'kernel rows' if with_kernels else 'delay'}."
+            f"of a size, of peers or of data to move ({how_to_get_sizes(replay.run)}). They keep "
+            f"their measured time, as {'kernel rows' if with_kernels else 'delay'}."
         )
     elif not len(replay.has_flows):
         yield "The trace has no collectives, so the file holds only kernels."
@@ -112,14 +143,23 @@ def _cautions(replay: Replay, with_kernels: bool, max_flows: int) -> Iterator[st
 
 
 def _assumptions(replay: Replay, with_kernels: bool, guessed: bool) -> Iterator[str]:
-    run = replay.run
+    run, nodes = replay.run, replay.expansion.nodes
+    in_order = np.array_equal(nodes, replay.fabric.gpu_nodes[: len(nodes)])
     yield (
         f"Times are from a replay on {replay.fabric.name}"
         + (", guessed from the trace's devices," if guessed else "")
-        + " under SimAI's physics, with no fit to the measured transfers. Rank r is GPU r."
+        + " under SimAI's physics, with no fit to the measured transfers. "
+        + (
+            "Rank r is GPU r."
+            if in_order
+            else "Flows and groups name the placement's GPUs, not ranks."
+        )
     )
-    if len(replay.expansion.flows):
-        algorithms = ", ".join(sorted(replay.expansion.flows["algorithm"].unique()))
+    yield from run.sizing.stated
+    used = set(replay.expansion.flows["algorithm"].unique())
+    if used & {PER_EXPERT, PER_NODE}:
+        yield "Expert exchanges send as DeepEP does, over NVLink wherever the fabric has it."
+    if algorithms := ", ".join(sorted(used - {PER_EXPERT, PER_NODE})):
         how = "as in Gloo" if on_gloo(run) else "as NCCL would choose without NVLS"
         yield f"Algorithms are {how}: {algorithms}. A root is its group's first rank."
     if len(run.processes) < run.world_size:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from hta_replay.arrays import Ints
 from hta_replay.collectives.groups import named_group
 from hta_replay.collectives.match import Collectives
 from hta_replay.fabric.model import MOST_GPUS
@@ -15,8 +16,11 @@ def groups_path(flows_path: Path) -> Path:
     return flows_path.with_name(f"{flows_path.stem}_rank_mapping.csv")
 
 
-def write_groups(run: Collectives, path: Path) -> None:
-    """A row for each kind of parallelism that the trace names, and for each other group."""
+def write_groups(run: Collectives, path: Path, gpus: Ints | None = None) -> None:
+    """A row for each kind of parallelism that the trace names, and for each other group.
+
+    With `gpus`, which has each rank's, members are written as those.
+    """
     configured = (
         named_group(name, "", 0, events.process.metadata, run.world_size)
         for events in run.processes
@@ -34,5 +38,7 @@ def write_groups(run: Collectives, path: Path) -> None:
         writer.writerow(["group", "size", "rank_groups"])
         for name, groups in (*sorted(rows.items()), everyone):
             members = sorted(map(list, groups))
+            if gpus is not None:
+                members = [[int(gpus[r]) for r in ranks if 0 <= r < len(gpus)] for ranks in members]
             listed = " ".join(str(ranks).replace(" ", "") for ranks in members)
             writer.writerow([name, len(members[0]), listed])

@@ -43,7 +43,7 @@ def _entries(replay: Replay, rows: pd.DataFrame, binding: Ints) -> tuple[Ints, I
     kernels = np.arange(len(replay.expansion.flows), len(rows))
     opening = rows.iloc[replay.opening][["collective", "src"]].assign(row=replay.opening)
     by_call = calls[["collective"]].assign(
-        src=replay.fabric.gpu_nodes[calls["rank"]], entry=graph.call_start_task
+        src=replay.expansion.nodes[calls["rank"]], entry=graph.call_start_task
     )
     own = opening.merge(by_call, on=["collective", "src"])
     waiting_calls = graph.call_end_task[calls["waits"]]

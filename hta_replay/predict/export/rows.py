@@ -36,7 +36,7 @@ def kernel_rows(replay: Replay) -> pd.DataFrame:
 
     `first_task` is the task that it waits as. A collective's row begins once all ranks are there.
     """
-    graph, calls, nodes = replay.graph, replay.run.calls, replay.fabric.gpu_nodes
+    graph, calls, nodes = replay.graph, replay.run.calls, replay.expansion.nodes
     collective_of = np.full(len(graph.duration_ns), -1)
     collective_of[graph.call_end_task] = calls["collective"]
     begins_with = np.arange(len(graph.duration_ns))

@@ -14,6 +14,7 @@ from hta_replay.fabric.presets import PRESETS
 from hta_replay.fabric.resolve import open_fabric
 from hta_replay.flows.batches import Batch, batches_of, on_gloo
 from hta_replay.predict.cluster import gpus_needed, guess_fabric
+from hta_replay.predict.network.exchanges import slack_ns, with_links_as_recorded
 from hta_replay.predict.network.fit import LATENCY_BOUND_BYTES, Line, fit_line
 from hta_replay.predict.network.ports import measured_service, port_of
 from hta_replay.predict.network.prices import LOCAL, MOST_RANKS, NETWORK, Prices, can_price, price
@@ -63,7 +64,8 @@ def calibrate(
     # Gloo's links, whose speed nothing names, are taken to have been full. So are links that
     # carried more than the guess allows.
     full = fitted.stretch < (np.inf if on_gloo(run) else _LEAST_LIKELY_STRETCH)
-    if recorded_on or not full.any():
+    # Sizes from a model's shape are less sure than the guess.
+    if recorded_on or not full.any() or run.sizing.stated:
         return fitted
     name, _, options = str(spec).partition(":")
     gbit = np.array([PRESETS[name].nvlink_gbit, PRESETS[name].nic_gbit]) / fitted.stretch
@@ -82,10 +84,12 @@ def _calibrate(
     run: Collectives, batches: list[Batch], spec: Spec, guessed: bool, fit_to: Flags | None
 ) -> Calibration:
     fabric = fabric_for(spec, batches, run.world_size)
+    batches = with_links_as_recorded(run, batches, fabric)
     prices = price(batches, len(run.table), fabric, run.world_size)
     size = prices.size_bytes
     family = _families(batches, prices)
     service = _service(run, prices, family)
+    whole_ns = service.alone_ns - slack_ns(run, prices, service.alone_ns)
     latency_ns, wire_ns = np.full((2, len(size)), np.nan)
     latency_fitted = np.zeros(len(size), dtype=bool)
     for number in range(family.max(initial=-1) + 1):
@@ -93,7 +97,7 @@ def _calibrate(
         seen = own & fit_to if fit_to is not None and (own & fit_to).any() else own
         per_byte = prices.slowest_ns[own] / size[own]
         expected = Line(prices.hops_ns[own].min(), per_byte.min(), False)
-        line = fit_line(size[seen], service.alone_ns[seen], expected)
+        line = fit_line(size[seen], whole_ns[seen], expected)
         latency_ns[own], wire_ns[own] = line.latency_ns, line.ns_per_byte * size[own]
         latency_fitted[own] = line.latency_fitted
     stretch = np.array([_ratio(wire_ns, prices.slowest_ns, own) for own in _large(prices)])
@@ -105,7 +109,7 @@ def _families(batches: list[Batch], prices: Prices) -> Ints:
     family = np.full(len(prices.flows), -1)
     numbers: dict[object, int] = {}
     for batch in batches:
-        key = batch.operation, batch.group, prices.scope[batch.collectives[0]]
+        key = batch.operation, batch.exchange, batch.group, prices.scope[batch.collectives[0]]
         family[batch.collectives] = numbers.setdefault(key, len(numbers))
     return family
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from hta_replay.collectives.names import bus_factor
 from hta_replay.predict.job import Job
+from hta_replay.predict.network.exchanges import slack_ns
 from hta_replay.predict.network.fit import LATENCY_BOUND_BYTES, size_classes
 from hta_replay.predict.network.prices import SCOPE_NAMES
 
@@ -14,12 +15,14 @@ from hta_replay.predict.network.prices import SCOPE_NAMES
 def describe_fits(job: Job) -> list[dict[str, Any]]:
     """One for each operation and group, longest total first. docs/what-ifs.md has the keys."""
     calibration, prices = job.calibration, job.calibration.prices
+    alone = calibration.service.alone_ns
     each = job.run.table.assign(
         family=calibration.family,
+        role=job.run.sizing.exchanges["role"].reindex(job.run.table.index, fill_value=""),
         size_bytes=prices.size_bytes,
         scope=prices.scope,
         algorithm=prices.algorithm,
-        measured=calibration.service.alone_ns,
+        measured=alone - slack_ns(job.run, prices, alone),
         latency=calibration.latency_ns,
         latency_fitted=calibration.latency_fitted,
         wire=calibration.wire_ns,
@@ -46,6 +49,7 @@ def _describe(job: Job, family: pd.DataFrame) -> dict[str, Any]:
         "run": job.run.processes[0].process.run,
         "recorded_on": job.calibration.fabric.name,
         "operation": "send" if sends else first["operation"],
+        "exchange": first["role"] or None,
         "group": group.name,
         "group_size": ranks,
         "links": SCOPE_NAMES[first["scope"]],

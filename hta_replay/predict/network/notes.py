@@ -7,10 +7,11 @@ import numpy as np
 from hta_replay.arrays import Flags
 from hta_replay.predict.job import Job
 from hta_replay.predict.network.prices import SCOPE_NAMES
+from hta_replay.predict.network.serving_notes import about_placement, about_serving
 from hta_replay.predict.network.target import Target
 from hta_replay.predict.network.transfers import Transfers
 from hta_replay.predict.network.unpriced import may_move_data
-from hta_replay.predict.refusals import HOW_TO_RECORD_SIZES
+from hta_replay.predict.refusals import how_to_get_sizes
 from hta_replay.predict.what_if import WhatIf
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.notices import count_of
@@ -19,6 +20,8 @@ from hta_replay.trace.notices import count_of
 def about_network(job: Job, target: Target, transfers: Transfers, what_if: WhatIf) -> Iterator[str]:
     yield _about_fit(job, what_if)
     yield from _about_changes(job, target, what_if)
+    yield from about_placement(target)
+    yield from about_serving(job, target, transfers)
     for scope, name in enumerate(SCOPE_NAMES):
         if (unfitted := transfers.unfitted & (transfers.scope == scope)).any():
             yield (
@@ -53,7 +56,9 @@ def _about_changes(job: Job, target: Target, what_if: WhatIf) -> Iterator[str]:
             else f"NVLink has {local} bandwidth, and the network {network}"
         )
         yield f"{links}. Wire time follows it, latency stays, and so does the algorithm."
-    if what_if.fabric:
+    if what_if.fabric and target.placement:
+        yield "Kernels keep their time on any GPU."
+    elif what_if.fabric:
         yield (
             f"The links are those of {target.fabric.name}, with rank r on GPU r, and reach the "
             "same share of their speed as when recorded. Kernels keep their time on any GPU."
@@ -64,7 +69,8 @@ def _about_changes(job: Job, target: Target, what_if: WhatIf) -> Iterator[str]:
         yield (
             f"{count_of(resize.new_replicas, 'data-parallel replica')} in place of "
             f"{resize.replicas:,}, on {target.fabric.name}. Each does the same work on the same "
-            "batch size, optimizer included; further ranks are no later than the loaded ones."
+            f"batch size{'' if job.run.sizing.stated else ', optimizer included'}; further ranks "
+            "are no later than the loaded ones."
         )
 
 
@@ -78,7 +84,8 @@ def _about_unpriced(job: Job, target: Target, what_if: WhatIf) -> Iterator[str]:
             )
         else:
             effect = "the measured time is kept"
-        yield f"{_collectives(unpriced)} without a size or peers: {effect} ({HOW_TO_RECORD_SIZES})."
+        how = how_to_get_sizes(job.run)
+        yield f"{_collectives(unpriced)} without a size or peers: {effect} ({how})."
     if (fused := (job.run.table["kind"] == Kind.FUSED).to_numpy()).any():
         yield f"{_collectives(fused)} fused with compute: the time is kept."
 

@@ -11,6 +11,7 @@ from hta_replay.fabric.model import Fabric, NodeKind
 from hta_replay.fabric.routing import find_routes
 from hta_replay.flows.algorithms import ALGORITHMS
 from hta_replay.flows.batches import Batch
+from hta_replay.flows.experts import links_for, pace_exchange
 from hta_replay.flows.timing import Paced, pace
 
 # Scopes: the links inside an NVLink domain, and those between domains
@@ -50,7 +51,15 @@ def can_price(batch: Batch) -> bool:
     return len(batch.ranks) <= most and batch.ranks.max() < MOST_RANKS
 
 
-def price(batches: Sequence[Batch], collectives: int, fabric: Fabric, world_size: int) -> Prices:
+def price(
+    batches: Sequence[Batch],
+    collectives: int,
+    fabric: Fabric,
+    world_size: int,
+    gpus: Ints | None = None,
+) -> Prices:
+    """`gpus` has each rank's, ascending. By default, rank r has the fabric's GPU r."""
+    gpus = np.arange(len(fabric.gpu_nodes)) if gpus is None else gpus
     prices = Prices(
         size_bytes=np.full(collectives, np.nan),
         wire_ns=np.full((2, collectives), np.nan),
@@ -62,12 +71,16 @@ def price(batches: Sequence[Batch], collectives: int, fabric: Fabric, world_size
     for batch in batches:
         # Gloo, the only library on plain TCP, has rings and direct sends.
         forced = ALGORITHMS[batch.operation][0] if fabric.hardware.network == "tcp" else None
-        twins = _twin_offsets(batch, min(world_size, len(fabric.gpu_nodes)))
-        arguments = batch.operation, batch.ranks, batch.size_bytes, fabric
-        for paced in pace(*arguments, algorithm=forced):
+        twins = _twin_offsets(batch, min(world_size, len(gpus)))
+        placed, links = gpus[batch.ranks], links_for(batch.exchange, fabric)
+        for paced in (
+            [pace_exchange(batch.exchange, placed, len(batch.collectives), links)]
+            if batch.exchange
+            else pace(batch.operation, placed, batch.size_bytes, fabric, algorithm=forced)
+        ):
             own, size = batch.collectives[paced.calls], batch.size_bytes[paced.calls]
             prices.size_bytes[own] = size
-            prices.wire_ns[:, own] = np.outer(_ns_per_byte(paced, fabric, twins), size)
+            prices.wire_ns[:, own] = np.outer(_ns_per_byte(paced, links, gpus, twins), size)
             prices.latency_ns[own] = paced.cost.latency_ns(size)
             prices.hops_ns[own] = paced.cost.hops_ns
             prices.algorithm[own] = paced.method.algorithm
@@ -94,14 +107,14 @@ def _twin_offsets(batch: Batch, world_size: int) -> Ints:
     return np.asarray(fitting[np.argsort(abs(fitting), kind="stable")] if 0 in fitting else [0])
 
 
-def _ns_per_byte(paced: Paced, fabric: Fabric, twins: Ints) -> Floats:
+def _ns_per_byte(paced: Paced, fabric: Fabric, gpus: Ints, twins: Ints) -> Floats:
     """By scope. A call is as slow as its fullest link, where its twins' flows count too."""
     sent, cost = paced.connections, paced.cost
     share = sent.share * np.where(sent.crosses, cost.network_bytes, cost.local_bytes)
     others = twins[1 : _MOST_ROUTED_FLOWS // max(int(sent.crosses.sum()), 1)]
-    gpus = fabric.gpu_nodes
+    nodes = fabric.gpu_nodes[gpus]
     source, destination = (
-        np.append(ends, gpus[np.add.outer(others, np.searchsorted(gpus, ends[sent.crosses]))])
+        np.append(ends, nodes[np.add.outer(others, np.searchsorted(nodes, ends[sent.crosses]))])
         for ends in (sent.source, sent.destination)
     )
     routes = find_routes(fabric, source, destination)

@@ -33,20 +33,26 @@ class Resize(NamedTuple):
         return len(np.unique(np.asarray(ranks) // self.stride % self.replicas)) == self.replicas
 
     def moved(self, batch: Batch) -> Batch:
-        outer, inner = np.divmod(batch.ranks, self.stride * self.replicas)
+        ranks = self.moved_group(batch.ranks, batch.operation == "send")
+        growth = len(ranks) / len(batch.ranks)
+        batch = batch._replace(size_bytes=batch.size_bytes * growth) if batch.grows else batch
+        return batch._replace(ranks=ranks)
+
+    def moved_group(self, old: Ints, is_send: bool = False) -> Ints:
+        outer, inner = np.divmod(old, self.stride * self.replicas)
         replica, inner = np.divmod(inner, self.stride)
         first = outer * self.stride * self.new_replicas + inner
-        if batch.operation == "send" or not self.spans(batch.ranks):
+        if is_send or not self.spans(old):
             shift = max(0, replica.max() + 1 - self.new_replicas)
             ranks = first + self.stride * np.maximum(replica - shift, 0)
-            return batch._replace(ranks=ranks if batch.operation == "send" else np.unique(ranks))
+            return np.asarray(ranks if is_send else np.unique(ranks))
         ranks = np.add.outer(np.unique(first), self.stride * np.arange(self.new_replicas))
-        return batch._replace(ranks=np.unique(ranks))
+        return np.unique(ranks)
 
 
 def plan_resize(run: Collectives, batches: Sequence[Batch], world_size: int) -> Resize:
-    group = _data_parallel_group(run, batches)
-    stride, replicas = group.ranks[1] - group.ranks[0], len(group.ranks)
+    ranks = _expert_replicas(run, batches) or _data_parallel_group(run, batches).ranks
+    stride, replicas = ranks[1] - ranks[0], len(ranks)
     replica_size = run.world_size // replicas
     if world_size % replica_size:
         raise InputError(
@@ -54,6 +60,14 @@ def plan_resize(run: Collectives, batches: Sequence[Batch], world_size: int) -> 
             f"multiple of that, not {world_size:,}."
         )
     return Resize(stride, replicas, world_size // replica_size, world_size)
+
+
+def _expert_replicas(run: Collectives, batches: Sequence[Batch]) -> range | None:
+    """A server spreads its experts over all data-parallel ranks."""
+    spread = (len(batch.ranks) for batch in batches if batch.exchange or batch.grows)
+    replicas, rest = divmod(run.world_size, run.sizing.shards)
+    fits = run.world_size in spread and replicas > 1 and not rest
+    return range(0, run.world_size, run.sizing.shards) if fits else None
 
 
 def _data_parallel_group(run: Collectives, batches: Sequence[Batch]) -> Group:

@@ -12,7 +12,9 @@ import numpy as np
 from hta_replay.arrays import Flags, Floats, Ints
 from hta_replay.collectives.match import Collectives
 from hta_replay.predict.network.calibration import Calibration
+from hta_replay.predict.network.exchanges import slack_ns
 from hta_replay.predict.network.fit import LATENCY_BOUND_BYTES
+from hta_replay.predict.network.placed import own_all_reduces
 from hta_replay.predict.network.prices import LOCAL, NETWORK
 from hta_replay.predict.network.target import Target
 from hta_replay.predict.network.unpriced import unpriced_ratios
@@ -32,38 +34,45 @@ class Transfers(NamedTuple):
     scope: Ints
     unfitted: Flags  # it now crosses links of a scope that the trace has no fit for
     doubt_ns: Floats
+    replaced: Flags  # an engine's own kernel, which leaves NVLink and so gives way to NCCL's
 
 
 def predict_transfers(
     run: Collectives, calibration: Calibration, target: Target, modelled: bool
 ) -> Transfers:
     measured, known = calibration.service.alone_ns, calibration.prices.known
-    latency, wire = _fitted_parts(run, calibration, modelled)
+    slack = slack_ns(run, calibration.prices, measured)
+    latency, wire = _fitted_parts(run, calibration, measured - slack, modelled)
     new_latency, new_wire = (
         _new_latency(calibration, target, latency),
         _new_wire(calibration, target, wire),
     )
+    scope = np.where(target.prices.wire_ns[NETWORK] > 0, NETWORK, LOCAL)
+    replaced = known & (scope == NETWORK) & (calibration.prices.scope == LOCAL)
+    if replaced.any():
+        replaced &= own_all_reduces(run)
+        new_latency = np.where(replaced, target.prices.latency_ns, new_latency)
     with np.errstate(invalid="ignore", divide="ignore"):
         change = np.nan_to_num((new_latency + new_wire) / (latency + wire), nan=1)
-        excess = 0 if modelled else np.maximum(measured - latency - wire, 0)
+        excess = 0 if modelled else np.maximum(measured - slack - latency - wire, 0)
         large = calibration.prices.size_bytes >= LATENCY_BOUND_BYTES
         shrinks = np.fmin(np.where(large, new_wire / wire, change), 1)
         total = new_latency + new_wire + excess * shrinks
+        total += np.clip(measured - total, 0, slack)
         same = np.isclose(change, 1, rtol=1e-9) & (not modelled)
         ratio = np.where(same | (measured == 0), 1, total / measured)
     ratio = np.where(known, ratio, unpriced_ratios(run, calibration, target, change))
     total = np.where(known & (measured == 0) & ~same, total, measured * ratio)
 
-    scope = np.where(target.prices.wire_ns[NETWORK] > 0, NETWORK, LOCAL)
     unfitted = known & np.isnan(calibration.stretch[scope]) & (scope != calibration.prices.scope)
-    doubt = _scatter(calibration) * (total if modelled else abs(total - measured))
+    doubt = _scatter(calibration, measured - slack) * (total if modelled else abs(total - measured))
     lead = np.where(ratio == 1, calibration.service.lead_ns, np.nan_to_num(new_latency))
     doubt = np.where(unfitted, np.maximum(doubt, UNFITTED_DOUBT * total), doubt)
-    return Transfers(np.minimum(lead, total), total, ratio, scope, unfitted, doubt)
+    return Transfers(np.minimum(lead, total), total, ratio, scope, unfitted, doubt, replaced)
 
 
 def _fitted_parts(
-    run: Collectives, calibration: Calibration, modelled: bool
+    run: Collectives, calibration: Calibration, whole_ns: Floats, modelled: bool
 ) -> tuple[Floats, Floats]:
     latency, wire = calibration.latency_ns, calibration.wire_ns
     if modelled:
@@ -72,7 +81,7 @@ def _fitted_parts(
     size[run.table["operation"].isin(["send", "recv", "send_recv"])] = 2
     may_wait = (run.table["members"] < size) & (run.table["size_bytes"] >= LATENCY_BOUND_BYTES)
     most = np.where(may_wait, _MOST_LATENCY_FACTOR * calibration.prices.hops_ns, np.inf)
-    quicker = np.minimum(calibration.service.alone_ns / np.maximum(latency + wire, 1e-9), 1)
+    quicker = np.minimum(whole_ns / np.maximum(latency + wire, 1e-9), 1)
     return np.minimum(latency * quicker, most), wire * quicker
 
 
@@ -93,8 +102,8 @@ def _new_wire(calibration: Calibration, target: Target, wire: Floats) -> Floats:
     return np.asarray(by_scope.max(axis=0))
 
 
-def _scatter(calibration: Calibration) -> float:
+def _scatter(calibration: Calibration, measured: Floats) -> float:
     """The time-weighted mean of the fit's relative errors."""
-    known, measured = calibration.prices.known, calibration.service.alone_ns
+    known = calibration.prices.known
     misses = abs(calibration.latency_ns + calibration.wire_ns - measured)[known]
     return float(np.clip(misses.sum() / max(measured[known].sum(), 1), _LEAST_DOUBT, 1))
