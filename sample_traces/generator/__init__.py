@@ -12,6 +12,7 @@ from .job import Job
 from .kineto import Recording
 from .nccl import Part
 from .pipeline import PipelineJob
+from .serving import ServingJob
 from .truth import Truth
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Part",
     "PipelineJob",
     "Recording",
+    "ServingJob",
     "Thread",
     "Truth",
 ]

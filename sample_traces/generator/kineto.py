@@ -31,6 +31,7 @@ class Recording:
     stream_calls: Literal["all", "waits", "none"] = "all"
     clock_offsets_us: Sequence[float] = ()  # by host; 0 for those left out
     device_name: str = "NVIDIA H100 80GB HBM3"
+    masked: bool = False  # each rank sees only its own GPU, as device 0
 
 
 def document(
@@ -38,13 +39,12 @@ def document(
 ) -> Json:
     """The content of one rank's file. The first group is the world."""
     host, device = divmod(process.rank, gpus_per_host)
+    device, devices = (0, 1) if recording.masked else (device, gpus_per_host)
     offset_us = dict(enumerate(recording.clock_offsets_us)).get(host, 0)
     return {
         "schemaVersion": 1,
         "synthetic": "Simulated by sample_traces.generator; no GPU ran this job.",
-        "deviceProperties": [
-            {"id": i, "name": recording.device_name} for i in range(gpus_per_host)
-        ],
+        "deviceProperties": [{"id": i, "name": recording.device_name} for i in range(devices)],
         "distributedInfo": {
             "backend": "nccl",
             "rank": process.rank,
