@@ -38,14 +38,14 @@ GROWTH = 10
 
 class Case(NamedTuple):
     period_us: int  # from one copy of the trace to the next
-    operator: str = "aten::"  # whose kernel sequences are asked for
+    operator: str = "autograd::engine"  # whose kernel sequences are asked for
     analyses: Sequence[str] = tuple(name for name in ANALYSES if name != "counters")
 
 
 CASES = {
     "dlrm_v100_8rank": Case(100_000),
     "hta/two_ranks_sampled": Case(2_000_000),
-    "tracelens/xdit_sd35": Case(10_000_000),
+    "tracelens/xdit_sd35": Case(10_000_000, "aten::conv2d"),
     "hta/cupti_counters": Case(100_000_000, analyses=["counters"]),
 }
 LOAD_OURS = """import dataclasses, hta_replay as hr

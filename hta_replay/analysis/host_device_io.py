@@ -38,7 +38,7 @@ def host_device_io(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
 
 def _io_of(events: ProcessEvents, copies: Copies, by_step: bool) -> Columns:
     crossing = np.isin(copies.direction, _CROSSING)
-    rows, direction, host_memory, size = (column[crossing] for column in copies)
+    rows, direction, host_memory = (column[crossing] for column in copies[:3])
     work, compute = work_of(events, rows), events.of_kind(Kind.COMPUTE, Kind.FUSED)
     hidden = covered_between(events.start[compute], events.end(compute), work.start, work.end)
     # A graph launch is one call for many copies.
@@ -48,7 +48,7 @@ def _io_of(events: ProcessEvents, copies: Copies, by_step: bool) -> Columns:
     groups = Groups(**step_key(events, rows, by_step), direction=direction, host_memory=host_memory)
     return {
         **groups.keys,
-        **volume(groups, size, events.duration[rows]),
+        **volume(groups, copies.size_bytes[crossing], events.duration[rows]),
         "exposed_us": groups.sum(events.duration[rows] - hidden) / 1000,
         "host_us": groups.sum(in_call) / 1000,
     }

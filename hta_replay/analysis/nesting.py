@@ -34,8 +34,17 @@ def innermost(thread: Ints, start: Ints, end: Ints, asked_thread: Ints, asked_ti
 
 
 def outermost(thread: Ints, start: Ints, end: Ints) -> Ints:
-    """The indices of the events that lie inside no other."""
-    return np.flatnonzero(parents(thread, start, end) < 0)
+    """The indices of the events that lie inside no other.
+
+    The middle decides, since rounding can make neighbours overlap and a child outlast its parent.
+    """
+    order = np.lexsort((-end, start, thread))
+    thread, start, end = thread[order], start[order], end[order]
+    by_end = np.lexsort((end, thread))
+    reach = end[by_end[np.maximum.accumulate(np.argsort(by_end))]]
+    inside = np.zeros(len(order), dtype=bool)
+    inside[1:] = (thread[1:] == thread[:-1]) & ((start + (end - start) // 2)[1:] < reach[:-1])
+    return np.sort(order[~inside])
 
 
 def stacks(parent: Ints, items: Ints) -> list[Ints]:

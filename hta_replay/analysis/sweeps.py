@@ -15,7 +15,8 @@ def covered_between(start: Ints, end: Ints, since: Ints, until: Ints) -> Ints:
 
     def covered_until(times: Ints) -> Ints:
         begun = np.searchsorted(start, times)
-        return before[begun] - np.where(begun > 0, np.maximum(end[begun - 1] - times, 0), 0)
+        to_come = np.where(begun > 0, np.maximum(end[begun - 1] - times, 0), 0)
+        return np.asarray(before[begun] - to_come)
 
     return covered_until(until) - covered_until(since)
 

@@ -100,7 +100,7 @@ def frame_of(parts: Sequence[Columns], labels: Labels) -> pd.DataFrame:
     for name in parts[0]:
         columns[name] = np.concatenate([part[name] for part in parts])
         if name in labels:
-            texts = pd.array(labels[name], dtype="str", copy=False)
+            texts = pd.Index(labels[name]).astype("str", copy=False).array
             columns[name] = texts.take(columns[name], allow_fill=True)
     return pd.DataFrame(columns, copy=False)
 

@@ -50,6 +50,12 @@ def test_an_annotation_does_not_get_an_unrelated_threads_work(tmp_path):
     assert hr.annotation_times(load_ranks(tmp_path, events))["device_us"].item() == 5
 
 
+def test_rounding_neither_hides_a_step_nor_doubles_a_nested_name(tmp_path):
+    events = [step(1, 1, 101), step(2, 101, 100), annotation("a", 10, 20), annotation("a", 15, 16)]
+    frame = hr.annotation_times(load_ranks(tmp_path, events))
+    assert frame[["name", "count"]].values.tolist() == [["ProfilerStep", 2], ["a", 1]]
+
+
 def test_the_phases_of_a_step(tmp_path):
     trace = load_ranks(tmp_path, TRAINING)
     assert hr.forward_backward(trace).loc[:, "phase":"comm_us"].values.tolist() == [

@@ -1,17 +1,20 @@
 """The two kinds of bar chart that most analyses need: along ranks or steps, and ranked by name."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hta_replay.report.plots import canvas
+from hta_replay.report.text import significant
 
 GREEN, PURPLE, RED, SLATE, SKY = "#3f9b6d", "#8d7ab8", "#d04a3a", "#59636e", "#8fc1e3"
 MOST_NAMES = 15
-_MOST_APART = 100  # more bars than this are drawn as one area
+_MOST_APART = 40  # more bars than this are drawn as one area
 
 
 def in_steps(frame: pd.DataFrame) -> pd.DataFrame:
@@ -43,12 +46,12 @@ def stack_times(axes: Axes, times_us: pd.DataFrame, colours: Mapping[str, str]) 
     unit, size = canvas.time_unit(times_us.filter(list(colours)).sum(axis=1).max())
     places, below = np.arange(len(times_us)), np.zeros(len(times_us))
     for name, height in _parts(times_us / size, colours).items():
-        style = {"color": colours[name], "label": label(name), "linewidth": 0}
+        style: dict[str, Any] = {"color": colours[name], "label": label(name), "linewidth": 0}
         if len(places) <= _MOST_APART:
-            axes.bar(places, height, bottom=below, **style)  # type: ignore[arg-type]
+            axes.bar(places, height, bottom=below, **style)
         else:
             edges = np.append(places, len(places)) - 0.5
-            axes.stairs(below + height, edges, baseline=below, fill=True, **style)  # type: ignore[arg-type]
+            axes.stairs(below + height, edges, baseline=below, fill=True, **style)
         below = below + height
     canvas.name_places(axes.xaxis, times_us.index)
     axes.set(xlabel=times_us.index.name, ylabel=f"time ({unit})", xlim=(-1, len(places)))
@@ -93,13 +96,19 @@ def name_rows(axes: Axes, labels: Sequence[str]) -> None:
 
 def legend(figure: Figure, reverse: bool = False) -> None:
     """One for all panels. `reverse` suits vertical stacks."""
-    entries = {}
+    entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
     if entries:
-        place = "outside right center"
-        figure.legend(entries.values(), entries, loc=place, frameon=False, reverse=reverse)
+        figure.legend(
+            entries.values(), entries, loc="outside right center", frameon=False, reverse=reverse
+        )
+
+
+def times(count: float) -> str:
+    """`count` can be a mean."""
+    return "once" if count == 1 else f"{significant(count)} times"
 
 
 def label(name: str) -> str:

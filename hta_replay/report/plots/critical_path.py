@@ -21,10 +21,9 @@ _COLOURS = {
 
 def draw(frame: pd.DataFrame) -> Figure:
     causes = frame.groupby("cause")["time_us"].sum()
-    share = causes.max() / causes.sum()
-    title = (
-        f"Critical path: {duration(causes.sum())}, {share:.0%} {bars.label(str(causes.idxmax()))}"
-    )
+    largest = f"{causes.max() / causes.sum():.0%} {bars.label(str(causes.idxmax()))}"
+    what = f"paths of {runs} runs" if (runs := frame["run"].nunique()) > 1 else "path"
+    title = f"Critical {what}: {duration(causes.sum())}, {largest}"
     if "start_us" in frame:
         return _timeline(frame, title)
     if "name" in frame:
@@ -71,11 +70,11 @@ def _timeline(frame: pd.DataFrame, title: str) -> Figure:
     axes = figure.subplots()
     frame = frame.assign(lane=lane, end_us=frame["start_us"] + frame["time_us"])
     unit, size = canvas.time_unit(frame["end_us"].max())
-    style = {"lw": min(20, 200 / len(ranks)), "snap": False, "rasterized": True}
+    width = min(20, 200 / len(ranks))
     for cause, colour in _COLOURS.items():
         if len(own := _joined(frame[frame["cause"] == cause])):
             ends = own["start_us"] / size, own["end_us"] / size
-            axes.hlines(own["lane"], *ends, colour, **style)
+            axes.hlines(own["lane"], *ends, colour, lw=width, snap=False, rasterized=True)
             axes.fill_between([], [], color=colour, label=bars.label(cause))
     canvas.name_places(axes.yaxis, ranks)
     axes.set(xlabel=f"time ({unit})", ylabel=canvas.rank_title(frame), ylim=(len(ranks), -1))

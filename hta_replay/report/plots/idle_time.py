@@ -36,7 +36,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     unit, size = canvas.time_unit(top.sum(axis=1).max())
     bars.stack_rows(axes, top / size, _COLOURS)
     axes.set_xlabel(
-        f"time ({unit})" + ", mean of the ranks that have the stream" * (ranks.max() > 1).item()
+        f"time ({unit})" + ", mean of the ranks that have the stream" * bool(ranks.max() > 1)
     )
     bars.name_rows(axes, [f"stream {number}" for number in top.index])
     bars.legend(figure)

@@ -21,7 +21,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     bars.pair_times(axes, top, mean)
     labels = [
         f"{canvas.plain(operator.removeprefix(_AUTOGRAD), 36)}: {length} kernels, "
-        f"{round(times, 1):,g} times\n{canvas.plain(kernel_name(kernels))}"
+        f"{bars.times(times)}\n{canvas.plain(kernel_name(kernels))}"
         for (operator, length, kernels), times in zip(top.index, top["count"], strict=True)
     ]
     bars.name_rows(axes, labels)

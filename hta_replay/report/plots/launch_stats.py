@@ -20,7 +20,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     axes = figure.subplots()
     bars.pair_times(axes, top, mean)
     calls = top["launches"].items()
-    bars.name_rows(axes, [f"{canvas.plain(str(name))}\n{n:,.0f} calls" for name, n in calls])
+    bars.name_rows(axes, [f"{canvas.plain(str(name))}\n{bars.times(n)}" for name, n in calls])
     bars.legend(figure)
     return figure
 

@@ -19,9 +19,12 @@ def draw(frame: pd.DataFrame) -> Figure:
     axes = figure.subplots()
     fastest = axes.barh(range(len(sums)), most, color=canvas.GREY, label="fastest")
     axes.barh(range(len(sums)), mean.fillna(0), 0.5, color=canvas.BLUE, label="mean")
-    texts = [f"mean {significant(rate)}" if rate > 0 else "no sizes" for rate in mean]
+    texts = [
+        f"{significant(best)}; mean {significant(rate)}" if rate > 0 else "no rate"
+        for rate, best in zip(mean, most, strict=True)
+    ]
     axes.bar_label(fastest, texts, padding=3, size=8)
-    axes.set(xlabel="GB/s", xmargin=0.15)
+    axes.set(xlabel="GB/s", xmargin=0.25)
     volumes = [f"\n{byte_size(size)} in all" if size > 0 else "" for size in sums["size_bytes"]]
     bars.name_rows(axes, [bars.label(d) + v for d, v in zip(sums.index, volumes, strict=True)])
     bars.legend(figure)
