@@ -20,7 +20,8 @@ _IN_DUCKDB = """
 import duckdb, json, sys
 traces, steps = (f"'{sys.argv[1]}/{table}/*.parquet'" for table in ("traces", "steps"))
 ask = lambda query: duckdb.sql(query).fetchall()
-duckdb.sql("set threads = 1; set enable_progress_bar = false")
+duckdb.sql("set threads = 1; set enable_progress_bar = false; set memory_limit = '2GB'")
+duckdb.sql(f"set temp_directory = '{sys.argv[2]}'")
 wasted = "sum(exposed_comm_us + memory_us + idle_us) filter (basis = 'device')"
 shares = "sum(gpu_hours), sum(compute_us), sum(exposed_comm_us), sum(memory_us), sum(idle_us)"
 ask(f"select device, epoch(start_time) // 86400, cause, {shares} from {traces} group by all")
@@ -53,7 +54,7 @@ def main() -> None:
                 shape = args.rows, args.jobs or args.rows // 8, args.rows_a_file, args.scattered
                 pool.submit(_write, folder, *shape).result()
         ours = measure([*HTA_REPLAY, "fleet", folder, "--json"])
-        peer = measure([sys.executable, "-c", _IN_DUCKDB, folder])
+        peer = measure([sys.executable, "-c", _IN_DUCKDB, folder, scratch])
     summary = json.loads(ours.stdout)
     answers = [
         *(summary[key] for key in ("traces", "failed", "gpu_hours", "raw_gpu_hours")),

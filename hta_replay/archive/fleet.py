@@ -150,6 +150,11 @@ def _notices(cells: pd.DataFrame) -> Iterator[str]:
             f"`batch` has not run to its end, so for {count_of(count, 'trace')} all runs in a "
             "folder count as one job."
         )
+    if count := _count(cells[cells["cleaned"]], "raw_unknown"):
+        yield (
+            f"For {count_of(count, 'saved trace')} that lost events before saving, "
+            "the figures before cleaning are those after it."
+        )
     if count := _count(cells, "undated"):
         yield (
             f"For {count_of(count, 'trace')} whose clock gives no date, "

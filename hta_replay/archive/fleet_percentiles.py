@@ -11,8 +11,8 @@ import pyarrow as pa
 from hta_replay.archive.fleet_sums import Sums, summed
 from hta_replay.arrays import Floats, Ints
 
-# Floats from 0 up are in the order of their bits. The first 22 make bins a thousandth wide.
-_SHIFT = 42
+# Floats from 0 up are in the order of their bits. The first 20 make bins at most 0.4% wide.
+_SHIFT = 44
 _BINS = 1 << (63 - _SHIFT)
 
 

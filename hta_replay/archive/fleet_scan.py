@@ -34,7 +34,7 @@ DROPPED = [name for name in TRACES.names if name.startswith("dropped_")]
 _TEXTS = ["status", "cause", "basis", "device", "analysis_version", "settings"]
 _FIGURES = ["gpu_hours", "raw_gpu_hours", *PARTS.values(), *DROPPED]
 _OTHERS = ["job", "run", "start_time", "modified", "duration_us", "raw_duration_us"]
-_KEYS = [*_TEXTS, "day", "bucket", "undated", "long", "ungrouped", "cleaned"]
+_KEYS = [*_TEXTS, "day", "bucket", "undated", "long", "ungrouped", "cleaned", "raw_unknown"]
 
 
 class Scan(NamedTuple):
@@ -74,9 +74,12 @@ def scan(traces: StoredTable, top: int) -> Scan:
 
 def _cells(batch: pa.Table) -> pa.Table:
     when_us = pc.coalesce(batch["start_time"], batch["modified"]).cast(pa.int64())
-    raw_us = batch["raw_duration_us"].to_numpy()
+    # A saved trace was cleaned before `batch` saw it.
+    raw_us = pc.coalesce(batch["raw_duration_us"], batch["duration_us"]).to_numpy()
     table = {
         **{name: batch[name] for name in (*_TEXTS, *_FIGURES, "row")},
+        "raw_gpu_hours": pc.coalesce(batch["raw_gpu_hours"], batch["gpu_hours"]),
+        "raw_unknown": batch["raw_duration_us"].is_null(),
         "day": pc.floor(pc.divide(when_us.cast(pa.float64(), safe=False), _DAY_US)),
         "bucket": np.searchsorted(list(BUCKETS.values()), raw_us),  # past the last if unknown
         "undated": batch["start_time"].is_null(),
