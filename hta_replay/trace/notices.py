@@ -38,9 +38,8 @@ def file_notices(file: CleanFile, max_duration_us: float) -> Iterator[str]:
             "ignored its baseTimeNanoseconds, which is no time from 1970 to 2096, "
             "so its events may not line up with those of other files"
         )
-    if damage.begin_end_events:
-        pairs = count_of(damage.begin_end_events, "begin/end pair")
-        yield f'left out {pairs}, as only complete events ("ph": "X") are read'
+    if damage.unpaired:
+        yield f"has {count_of(damage.unpaired, 'begin or end event')} without a partner"
     if untimed := damage.untimed_memory_events:
         yield f"left out {count_of(untimed, 'memory event')} with a time that can't be true"
     if guessed := sum(share.guessed for share in file.shares):

@@ -21,6 +21,8 @@ KERNELS = {
         "cross_device_all_gather",
         "mnnvl_lamport_all_gather_kernel",
         "quickreduce::allreduce_prototype_twoshot",
+        "void (anonymous namespace)::all_reduce_one_shot_push_kernel<__half, 4u, true>",
+        "EpDispatchInterNodeV1Kernel_bf16",
         "multimem_all_reduce_kernel<c10::BFloat16, 16>",
         "multimem_one_shot_reduce_kernel",
         "two_shot_all_reduce_kernel",

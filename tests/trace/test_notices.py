@@ -29,11 +29,6 @@ def test_several_devices_in_one_process(tmp_path):
     assert "uses 2 devices" in warnings(tmp_path, [kernel("k", 1, 1, device=d) for d in (0, 1)])
 
 
-def test_begin_and_end_events_are_counted(tmp_path):
-    events = [kernel("k", 1, 1), {"ph": "B", "ts": 1}, {"ph": "E", "ts": 2}, {"ph": "i", "ts": 2}]
-    assert "left out 1 begin/end pair," in warnings(tmp_path, events)
-
-
 @pytest.mark.parametrize(
     ("unknown", "kernels", "warns"), [(10, 0, True), (9, 0, False), (10, 1, False)]
 )
