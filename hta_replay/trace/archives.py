@@ -85,7 +85,7 @@ def _of_zip(archive: TraceFile, stored: io.BufferedReader) -> _Found:
 
 
 def _of_tar(archive: TraceFile, stored: io.BufferedReader, mode: Literal["r:", "r|"]) -> _Found:
-    source = stored if mode == "r:" else cast(IO[bytes], TraceReader(stored))
+    source = stored if mode == "r:" else cast(IO[bytes], TraceReader(stored, is_trace=False))
     with tarfile.open(fileobj=source, mode=mode, tarinfo=_StrictHeader) as listing:
         while about := listing.next():
             listing.members.clear()  # type: ignore[attr-defined]  # or it keeps every header

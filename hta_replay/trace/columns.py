@@ -82,8 +82,6 @@ class Damage:
     unpaired: int = 0  # begin and end events without a partner
     untimed_memory_events: int = 0
 
-    begin_end_events = 0
-
     def count_unreadable(self, events: int, offset: int) -> None:
         self.unreadable += events
         self.first_unreadable_at = self.first_unreadable_at or offset

@@ -10,6 +10,7 @@ from typing import cast
 from xopen import xopen
 
 from hta_replay.errors import InputError
+from hta_replay.trace.limits import check_size
 from hta_replay.trace.stored import TraceFile, UnreachableError, cause_of, open_stored
 
 BLOCK_BYTES = 1 << 16  # small enough for a block and its events to stay in the CPU's cache
@@ -22,8 +23,12 @@ class TraceReader:
     """A file's decompressed bytes. Compressed data that stops short reads as the file's end."""
 
     def __init__(
-        self, stored: io.BufferedReader, after_read: Callable[[], None] = lambda: None
+        self,
+        stored: io.BufferedReader,
+        after_read: Callable[[], None] = lambda: None,
+        is_trace: bool = True,
     ) -> None:
+        self._is_trace = is_trace  # an archive is held to no trace's limits
         self._stored = stored
         self._after_read = after_read
         self._position = 0
@@ -40,6 +45,8 @@ class TraceReader:
             parts.append(part)
             size -= len(part)
             self._position += len(part)
+            if self._is_trace:
+                check_size(self._position, self._stored.tell() if self._stored.seekable() else None)
         self._after_read()
         return b"".join(parts)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 from hta_replay.errors import InputError
 from hta_replay.trace.stored import TraceFile
@@ -11,6 +12,15 @@ from hta_replay.trace.walk import Search
 __all__ = ["TraceFile", "find_files"]
 
 _SUFFIXES = (".json", ".gz", ".zst", ".bz2", ".xz", ".parquet")
+_OTHER_PROFILERS = (
+    ".nsys-rep",
+    ".qdrep",
+    ".ncu-rep",
+    ".sqlite",
+    ".pftrace",
+    ".perfetto-trace",
+    ".pickle",
+)
 
 
 def find_files(sources: Iterable[str | os.PathLike[str] | TraceFile]) -> list[TraceFile]:
@@ -30,7 +40,11 @@ def _expand(source: str) -> list[TraceFile]:
     search = Search(_SUFFIXES, hidden=False, wanted=_can_end, on_fault=_refuse)
     if files := sorted(search.files(source), key=lambda file: file.path.parts):
         return files
-    raise InputError(f"{shown(source)}: holds no trace. Looked for {', '.join(_SUFFIXES)} files.")
+    advice = f"Looked for {', '.join(_SUFFIXES)} files."
+    others = replace(search, suffixes=_OTHER_PROFILERS).files(source)
+    if source != "-" and (other := next(others, None)):
+        advice = f"{other.path.name} is not from torch.profiler. Name it, to learn what it is."
+    raise InputError(f"{shown(source)}: holds no trace. {advice}")
 
 
 def _can_end(file: TraceFile) -> bool:

@@ -188,7 +188,8 @@ def split_into_processes(
         for share, stop in zip(file.shares, accumulate(s.events for s in file.shares), strict=True)
     ]
     claims = with_named_ranks([_claim(*piece) for piece in pieces])
-    pairs, memory = [], {}
+    pairs = []
+    memory: dict[tuple[int, int], pd.DataFrame] = {}
     for (file, share, rows), claim, (run, rank) in zip(
         pieces, claims, assign_runs(claims), strict=True
     ):

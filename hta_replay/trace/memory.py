@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from hta_replay.arrays import Ints
-from hta_replay.trace.schema import NO_ARGS, Event
+from hta_replay.trace.schema import DECODE_ERRORS, NO_ARGS, Event
 from hta_replay.trace.values import SATURATED_NS, to_nanoseconds
 
 EVENT_NAME = "[memory]"
@@ -20,6 +21,9 @@ ARGUMENTS = {
     "Total Reserved": "reserved_bytes",
 }
 _NEAR_NS = 60 * 10**9
+
+_Size = Annotated[int, msgspec.Meta(gt=-SATURATED_NS, lt=SATURATED_NS)]
+_decode_sizes = msgspec.json.Decoder(list[_Size]).decode
 
 Samples = dict[str, Ints]
 
@@ -38,8 +42,8 @@ class MemoryLog:
 
     def _add(self, column: str, values: list[Any]) -> None:
         try:
-            self._columns[column].fromlist(values)
-        except (TypeError, OverflowError):
+            self._columns[column].fromlist(_decode_sizes(msgspec.json.encode(values)))
+        except DECODE_ERRORS:
             missing = 0 if column == "change_bytes" else -1
             self._columns[column].fromlist([_signed(value, missing) for value in values])
 
@@ -49,8 +53,8 @@ class MemoryLog:
 
 def _signed(value: Any, missing: int) -> int:
     try:
-        return int(value) if abs(int(value)) < SATURATED_NS else missing
-    except (TypeError, ValueError, OverflowError):
+        return msgspec.json.decode(msgspec.json.encode(value), type=_Size, strict=False)  # type: ignore[no-any-return]
+    except DECODE_ERRORS:
         return missing
 
 

@@ -14,7 +14,7 @@ from hta_replay.trace.files import BLOCK_BYTES, TraceReader, open_trace
 from hta_replay.trace.manifest import Manifest, read_manifest, restore_times, restore_tracks
 from hta_replay.trace.metadata import Metadata, read_metadata, time_base_ns
 from hta_replay.trace.parsers import batched
-from hta_replay.trace.parsers.envelope import NotATraceError
+from hta_replay.trace.parsers.foreign import NotATraceError
 from hta_replay.trace.parsers.objects import UnsoundError, parse_streaming, parse_whole
 from hta_replay.trace.raw_spans import RawSpans, raw_spans
 from hta_replay.trace.schema import EventDecoder
@@ -103,7 +103,7 @@ def _why_foreign(file: TraceFile, error: InputError) -> str | None:
     """Why a file that failed to load is no trace at all. None if it may be a damaged one."""
     reason = "has no traceEvents list"
     if isinstance(error, NotATraceError):
-        return reason
+        return error.reason
     head, name = b"", file.path.name
     with suppress(InputError), open_trace(file, None) as reader:
         while len(head) < BLOCK_BYTES and (more := reader.read(_BYTES_PER_LOOK)):

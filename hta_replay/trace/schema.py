@@ -106,9 +106,12 @@ class EventDecoder:
         self._quick, self._exact, self.extra_fields = _build_decoder(tuple(extra_args))
 
     def also_decode(self, arguments: Iterable[str]) -> dict[str, str]:
-        """From now on, as each costs time on every event. Returns the attribute of each."""
-        names = dict.fromkeys([*self.extra_fields, *arguments])
-        self._quick, self._exact, fields = _build_decoder(tuple(names))
+        """From now on, as each costs time on every event. Returns the attribute of each.
+
+        They arrive as `msgspec.Raw`, so that what could be decoded before still can.
+        """
+        raw = tuple(name for name in arguments if name not in self.extra_fields)
+        self._quick, self._exact, fields = _build_decoder(tuple(self.extra_fields), raw)
         return fields
 
     def decode(self, array: bytes) -> list[Event]:
@@ -124,14 +127,22 @@ class EventDecoder:
 
 @cache
 def _build_decoder(
-    extra_args: tuple[str, ...],
+    decoded_args: tuple[str, ...], raw_args: tuple[str, ...] = ()
 ) -> tuple[_Decoder, _Decoder, dict[str, str]]:
     """Both decoders, and the attribute of `Args` under which each extra argument arrives."""
+    extra_args = decoded_args + raw_args
     known = {field.encode_name: field.name for field in msgspec.structs.fields(Args)}
     added = {name: f"extra_{i}" for i, name in enumerate(extra_args) if name not in known}
     event: Any = Event
     if added:
-        fields = [(field, Any, msgspec.field(name=n, default=None)) for n, field in added.items()]
+        fields: Any = [
+            (
+                field,
+                msgspec.Raw if name in raw_args else Any,
+                msgspec.field(name=name, default=None),
+            )
+            for name, field in added.items()
+        ]
         args: Any = msgspec.defstruct("MoreArgs", fields, bases=(Args,))
         event = msgspec.defstruct("MoreEvent", [("args", args | None, None)], bases=(Event,))
     raw_times = [(time, msgspec.Raw, None) for time in ("ts", "dur")]

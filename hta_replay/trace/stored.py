@@ -18,6 +18,7 @@ from xopen import xopen
 
 from hta_replay.errors import InputError
 from hta_replay.limits import Limit
+from hta_replay.trace.limits import check_size
 
 HELD = Limit("HTA_REPLAY_MAX_HELD_BYTES", 2 * 10**9, "bytes to hold in memory")
 
@@ -75,13 +76,14 @@ def open_stored(file: TraceFile) -> Iterator[io.BufferedReader]:
 
 def held(stream: IO[bytes]) -> bytes:
     """The rest of `stream`, to keep in memory. JSON is compressed, to about a fifteenth."""
-    kept, block = io.BytesIO(), stream.read(1 << 20)
+    kept, block, total = io.BytesIO(), stream.read(1 << 20), 0
     with ExitStack() as stack:
         sink: IO[bytes] = kept
         if block.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
             sink = stack.enter_context(xopen(kept, "wb", 1, threads=0, format="gz"))
         while block:
             sink.write(block)
+            check_size(total := total + len(block), kept.tell())
             HELD.check(kept.tell(), "it")
             block = stream.read(1 << 20)
     return kept.getvalue()
@@ -107,7 +109,9 @@ def _open(file: TraceFile, stack: ExitStack) -> io.BufferedReader:
         case Remote(fs, path):
             source = fs.open(path, block_size=8 << 20)
         case ZipMember(archive, name):
-            source = _open_zip(archive).zip.open(name)
+            about = (listing := _open_zip(archive).zip).getinfo(name)
+            check_size(about.file_size, about.compress_size)
+            source = listing.open(about)
         case TarMember(archive, offset):
             stored = stack.enter_context(open_stored(archive))
             stored.seek(offset)

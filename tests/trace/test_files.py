@@ -104,7 +104,7 @@ PACKED = gzip.compress(trace_text(EVENTS).encode())
         (b'{"traceEvents": []}', "has no interval events"),
         (b'[{"ph": "M", "name": "process_name"}]', "has no interval events"),
         (b'{"traceEvents": [{"ph": "X", "na', "ends at byte 32 without one whole event"),
-        (b'[{"ph": "X", "ts": []}]', "has no readable event; the first bad one is at byte 1"),
+        (b'[{"ph": "X", "name": []}]', "has no readable event; the first bad one is at byte 1"),
         (b"[1, 2, 3]\n", "has no readable event; the first bad one is at byte 1"),
         (b'{"traceEvents": ["a"]}', "has no readable event; the first bad one is at byte 17"),
         (PACKED[:12], "is cut off before its first compressed block ends"),
@@ -120,6 +120,8 @@ def test_a_refusal_names_file_place_and_cause(tmp_path, content, cause):
 def test_missing_input_is_refused(tmp_path):
     assert refusal(tmp_path / "x.json").startswith(f"{tmp_path / 'x.json'}: no such file or folder")
     assert refusal(tmp_path).startswith(f"{tmp_path}: holds no trace")
+    write(tmp_path, "", "run.nsys-rep")
+    assert "run.nsys-rep is not from torch.profiler" in refusal(tmp_path)
     assert "No trace was given" in refusal([])
 
 

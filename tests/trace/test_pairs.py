@@ -9,7 +9,7 @@ from tests.trace.checks import assert_same, dropped, load_by_all, with_literals,
 
 NESTED = [
     *(operator("outer", 10, 50), operator("inner", 11, 9), launch(12, 3, 1)),
-    *(operator("inner", 20, 10), operator("other thread", 15, 30, tid=2)),
+    *(operator("inner", 21, 10), operator("other thread", 15, 30, tid=2)),
     *(kernel("a", 13, 7.125, correlation=1), kernel("b", 14, 50, stream=8)),
 ]
 

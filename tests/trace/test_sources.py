@@ -87,6 +87,19 @@ def test_a_damaged_member_and_an_empty_archive_are_named(tmp_path):
     assert "holds no trace" in refusal(path)
 
 
+@pytest.mark.parametrize("name", ["a.json.gz", "a.zip", "a.tgz"])
+def test_what_expands_without_end_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("hta_replay.trace.limits._ANY_EXPANSION_BELOW", 10**6)
+    monkeypatch.setenv("HTA_REPLAY_MAX_EXPANSION", "50")
+    (folder := tmp_path / "in").mkdir()
+    text = write(folder, b'{"traceEvents": [' + b" " * 10**7).read_bytes()
+    path = write(tmp_path, gzip.compress(text), name)
+    if kind := {"a.zip": "zip", "a.tgz": "gztar"}.get(name):
+        Path(shutil.make_archive(folder, kind, folder)).rename(path)
+    with pytest.raises(hr.InputError, match="HTA_REPLAY_MAX_EXPANSION"):
+        hr.load(path)
+
+
 def pipe_in(monkeypatch, content):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
 

@@ -72,7 +72,8 @@ def _categorical(array: pa.Array, dtype_name: str) -> Any:
         array = array.dictionary_encode()
     codes = _owned(array.indices.fill_null(-1) if array.null_count else array.indices)
     if len(array.dictionary):
-        dtype = pd.CategoricalDtype(pd.Index(_values(array.dictionary, dtype_name), dtype_name))
+        categories = pd.Index(_values(array.dictionary, dtype_name), dtype=_dtype(dtype_name))
+        dtype = pd.CategoricalDtype(categories)
     else:
         dtype = _no_categories(dtype_name)
     return pd.Categorical.from_codes(codes, dtype=dtype, validate=False)

@@ -72,7 +72,7 @@ def _concatenated(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     for name in dict.fromkeys(name for frame in frames for name in frame):
         own = [frame[name].dtype for frame in frames if name in frame]
         if all(isinstance(dtype, pd.CategoricalDtype) for dtype in own):
-            dtypes[name] = _shared_dtype([dtype.categories for dtype in own])  # type: ignore[union-attr]
+            dtypes[name] = _shared_dtype([dtype.categories for dtype in own])
     recoded = [
         frame.assign(**{name: _recoded(frame, name, dtype) for name, dtype in dtypes.items()})
         for frame in frames
