@@ -1,4 +1,8 @@
-"""CPU time of each analysis on a loaded trace, beside Meta's HTA, and at ten times the size."""
+"""CPU time of each analysis on a loaded trace, beside Meta's HTA, and at ten times the size.
+
+Each of our rows starts from a trace without caches. Analyses that run together share its matched
+collectives, so they take less than their sum.
+"""
 
 import argparse
 import gzip
@@ -6,7 +10,7 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,9 +54,10 @@ CASES = {
 }
 LOAD_OURS = """import dataclasses, hta_replay as hr
 trace = hr.load(folder)
-def run(name):
-    keywords = {"operator": operator} if name == "kernel_sequences" else {}
-    getattr(hr, name)(dataclasses.replace(trace), **keywords)  # a copy has no caches
+def run(names):
+    fresh = dataclasses.replace(trace)  # a copy has no caches
+    for name in names.split():
+        getattr(hr, name)(fresh, **({"operator": operator} if name == "kernel_sequences" else {}))
 """
 LOAD_HTA = """from hta.trace_analysis import TraceAnalysis
 t = TraceAnalysis(trace_dir=folder, include_last_profiler_step=True)
@@ -88,23 +93,23 @@ def write_case(name: str, folder: Path, least_mb: float, growth: int = 1) -> flo
     return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
 
 
-def timed(python: object, folder: Path, case: Case, ours: bool) -> Times:
+def timed(python: object, folder: Path, case: Case, calls: Sequence[str], ours: bool) -> Times:
     script = TIME.format(load=LOAD_OURS if ours else LOAD_HTA, always=ours)
-    calls = case.analyses if ours else [ANALYSES[name] for name in case.analyses]
     with tempfile.TemporaryDirectory() as out:
         printed = measure([python, "-c", script, folder, case.operator, out, *calls]).stdout
     times: Times = json.loads(printed.splitlines()[-1])
     return times
 
 
-def rows(names: Sequence[str], hta: Times, ours: Times, grown: Times) -> Iterator[list[str]]:
-    times = dict(zip(names, zip(hta, ours, grown, strict=True), strict=True))
-    yield from (row(f"`{name}`", *each) for name, each in times.items())
-    both = [name for name in names if all(times[name])]
-    light = [name for name in both if name not in HEAVY]
-    for title, summed in ("all that both answer", both), ("those without a graph in HTA", light):
-        if len(summed) > 1:
-            yield row(title, *map(sum, zip(*(times[name] for name in summed), strict=True)))
+def compared(hta: dict[str, float | None]) -> dict[str, tuple[str, float | None]]:
+    """By the title of each row: our analyses, to run in a row on one trace, and HTA's time."""
+    rows = {f"`{name}`": (name, seconds) for name, seconds in hta.items()}
+    answered = {name: seconds for name, seconds in hta.items() if seconds}
+    light = {name: seconds for name, seconds in answered.items() if name not in HEAVY}
+    for title, each in ("all that HTA answers", answered), ("those without a graph in HTA", light):
+        if len(each) > 1:
+            rows[title] = " ".join(each), sum(each.values())
+    return rows
 
 
 def row(name: str, hta: float | None, ours: float | None, grown: float | None) -> list[str]:
@@ -127,13 +132,15 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder, case = Path(scratch), CASES[name]
             size = write_case(name, folder, options.mb)
-            hta = timed(peer, folder, case, ours=False)
-            ours = timed(sys.executable, folder, case, ours=True)
+            theirs = timed(peer, folder, case, [ANALYSES[a] for a in case.analyses], ours=False)
+            rows = compared(dict(zip(case.analyses, theirs, strict=True)))
+            calls, hta = zip(*rows.values(), strict=True)
+            ours = timed(sys.executable, folder, case, calls, ours=True)
             large = write_case(name, folder, options.mb, GROWTH)
-            grown = timed(sys.executable, folder, case, ours=True)
+            grown = timed(sys.executable, folder, case, calls, ours=True)
         title = f"`{Path(name).name}`, {size:.0f} MB"
         header = [title, "HTA", "ours", "faster", f"ours at {large:,.0f} MB"]
-        print_table(header, rows(case.analyses, hta, ours, grown))
+        print_table(header, map(row, rows, hta, ours, grown))
 
 
 if __name__ == "__main__":

@@ -45,11 +45,12 @@ def annotation_times(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
 def _annotations_of(events: ProcessEvents, work: Work, by_step: bool) -> Columns:
     rows = events.of_kind(Kind.ANNOTATION)
     name = events.name[rows].astype(np.int64)
-    name[events.name_is(rows, STEP_NAME.match)] = len(events.names)
+    steps = events.name_is(rows, STEP_NAME.match)
+    name[steps], stepping = len(events.names), events.thread(rows[steps][:1])
     alike = Groups(thread=events.thread(rows), name=name).of_item
     outer = outermost(alike, events.start[rows], events.end(rows))
     rows, name = rows[outer], name[outer]
-    count, device, comm = _launched_inside(events, work, rows)
+    count, device, comm = _launched_inside(events, work, rows, stepping)
     groups = Groups(**step_key(events, rows, by_step), name=name)
     columns = groups.keys | {
         "count": groups.count,
@@ -61,7 +62,7 @@ def _annotations_of(events: ProcessEvents, work: Work, by_step: bool) -> Columns
     return largest_first(largest_first(columns, "host_us"), "device_us")
 
 
-def _launched_inside(events: ProcessEvents, work: Work, rows: Ints) -> Ints:
+def _launched_inside(events: ProcessEvents, work: Work, rows: Ints, stepping: Ints) -> Ints:
     """By annotation: the number of its device events, their time, and their communication's."""
     duration, kind = work.end - work.start, events.kind[work.row]
     communicates = (kind == Kind.COMMUNICATION) | (kind == Kind.FUSED)
@@ -71,7 +72,9 @@ def _launched_inside(events: ProcessEvents, work: Work, rows: Ints) -> Ints:
     autograd, loop = launchers[:0], -1
     if len(launchers) > 1:
         autograd = pd.unique(events.thread(backward_operators(events)))
-        loop = loop_thread(events, autograd) if len(autograd) else -1
+    if len(autograd):
+        evident = len(stepping) and stepping[0] in launchers
+        loop = int(stepping[0]) if evident else loop_thread(events, autograd)
     totals = np.zeros((3, len(rows)), dtype=np.int64)
     for number in launchers.tolist():
         own = np.flatnonzero(launcher == number)

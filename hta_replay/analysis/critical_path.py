@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.analysis.breakdown import basis_of
+from hta_replay.analysis.matched import matched
 from hta_replay.analysis.path_pieces import CAUSES, path_pieces
 from hta_replay.analysis.tables import (
     Columns,
@@ -17,7 +18,7 @@ from hta_replay.analysis.tables import (
     take,
 )
 from hta_replay.analysis.work import RECORD_DEVICE, Windows, device_windows, need_steps, origins_ns
-from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
+from hta_replay.collectives.match import Collectives, matching_notices
 from hta_replay.errors import InputError
 from hta_replay.graph.build import build_graph
 from hta_replay.trace.links import pick
@@ -41,7 +42,7 @@ def critical_path(
     host event, and `detail` gives every piece in order.
     """
     need_steps(trace, by_step)
-    parts, runs = [], match_collectives(trace)
+    parts, runs = [], matched(trace)
     for run in runs:
         if ending := _ending(run, rank, by_step):
             pieces = _pieces(trace, run, *ending)

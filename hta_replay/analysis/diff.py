@@ -68,7 +68,9 @@ def diff(before: Trace, after: Trace) -> Diff:
     operators = pd.concat({place: compared(place) for place in ("device", "host")}, names=["on"])
     return Diff(
         basis,
-        *(float(total[key]) for key in ("before_us", "after_us", "change_us")),
+        before_us=float(total["before_us"]),
+        after_us=float(total["after_us"]),
+        change_us=float(total["change_us"]),
         change_pct=float(100 * total["change_us"] / total["before_us"]),
         spread_us=float(total["spread_us"]) if has_spread else None,
         before_steps=sides[0].steps,

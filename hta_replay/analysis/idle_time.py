@@ -89,7 +89,7 @@ def _by_cause(events: ProcessEvents, work: Work, free: Ints, on_main: Flags) -> 
     ready = np.where(known, np.clip(asked, free, work.start), free)
 
     # Until its last launch before this one, the host was feeding other streams.
-    calls = np.unique(work.launch[known])
+    calls = np.sort(work.launch[known])
     previous = pick(calls, np.searchsorted(calls, work.launch) - 1)
     turned = np.where(previous >= 0, np.clip(events.end(previous), free, ready), free)
     # A main stream that stands still along with all others does wait for the host.

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.analysis.breakdown import basis_of
+from hta_replay.analysis.matched import matched
 from hta_replay.analysis.sweeps import covered_between
 from hta_replay.analysis.tables import Columns, by_rank, ratio
 from hta_replay.analysis.work import device_windows, need_steps
 from hta_replay.arrays import Ints
-from hta_replay.collectives.match import match_collectives
 from hta_replay.trace.model import ProcessEvents, Trace
 
 Waits = dict[int, tuple[Ints, Ints]]  # by process: the rows of calls, and how long each waited
@@ -30,7 +30,7 @@ def overlap(trace: Trace, *, by_step: bool = False, waiting: bool = True) -> pd.
 
 def _waits(trace: Trace) -> Waits:
     found: dict[Any, tuple[Ints, Ints]] = {}
-    for run in match_collectives(trace):
+    for run in matched(trace):
         collective, row, start, waits = (
             run.calls[name].to_numpy() for name in ("collective", "row", "start_ns", "waits")
         )

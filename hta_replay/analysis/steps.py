@@ -1,15 +1,18 @@
 """How long each training step took."""
 
+import numpy as np
 import pandas as pd
 
 from hta_replay.errors import InputError
 from hta_replay.trace.links import step_marks, step_numbers
 from hta_replay.trace.model import Trace, events_by_process
+from hta_replay.trace.passes import PHASES, step_phases
 
 
 def iteration_times(trace: Trace) -> pd.DataFrame:
     """A row for each step on the host: `run`, `rank`, `step` and `duration_us`.
 
+    A server's steps also have a `phase`, such as "prefill" or "decode", where the trace tells it.
     Empty if the job never called the profiler's `step()` and `load` found no other steps.
     """
     steps = pd.concat(
@@ -19,10 +22,13 @@ def iteration_times(trace: Trace) -> pd.DataFrame:
                 "rank": events.process.rank,
                 "step": step_numbers(events),
                 "duration_us": events.duration[step_marks(events)] / 1000,
+                "phase": np.array(PHASES)[step_phases(events)],
             }
         )
         for events in events_by_process(trace)
     )
+    if (steps["phase"] == "unknown").all():
+        del steps["phase"]
     return steps.sort_values(["run", "rank", "step"], ignore_index=True)
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 
 from hta_replay.analysis.breakdown import basis_of
+from hta_replay.analysis.matched import matched
 from hta_replay.analysis.tables import Columns, Groups, frame_of, names_of, take
 from hta_replay.analysis.work import RECORD_DEVICE, device_windows, has, need_steps
 from hta_replay.arrays import Flags, Ints, by_key
-from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
+from hta_replay.collectives.match import Collectives, matching_notices
 from hta_replay.errors import InputError
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import step_of
@@ -30,7 +31,7 @@ def stragglers(trace: Trace, *, by_step: bool = False, detail: bool = False) -> 
     if not has(trace, Kind.COMMUNICATION, Kind.FUSED, Kind.HOST_COMMUNICATION):
         raise InputError(f"The trace has no collectives. {RECORD_DEVICE}")
     need_steps(trace, by_step)
-    runs = match_collectives(trace) if len(trace.processes) > 1 else []
+    runs = matched(trace) if len(trace.processes) > 1 else []
     found = [(run, calls) for run in runs if len((calls := _arrivals(run))["rank"])]
     if not found:
         raise InputError(
