@@ -80,6 +80,14 @@ def test_a_limit_names_the_variable_that_raises_it(tmp_path, monkeypatch, name, 
         read(path)
 
 
+@pytest.mark.parametrize("name, head", [("a.txt", "1\n"), ("a.csv", FLOWS)])
+def test_an_endless_line_is_refused(tmp_path, monkeypatch, name, head):
+    (path := tmp_path / name).write_text(head + "7" * 100_000)
+    monkeypatch.setenv("HTA_REPLAY_MAX_FLOW_LINE_BYTES", "1000")
+    with pytest.raises(InputError, match="HTA_REPLAY_MAX_FLOW_LINE_BYTES"):
+        read_flows(path)
+
+
 def test_a_fabric_past_the_usual_limit_can_be_built(monkeypatch):
     monkeypatch.setenv("HTA_REPLAY_MAX_GPUS", "2e5")
     assert len(open_fabric("dgx-h100:gpus=140000").gpu_nodes) == 140_000

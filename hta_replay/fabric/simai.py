@@ -1,5 +1,6 @@
 """SimAI's topology file: a header, the ids of the switches, and a line for each cable."""
 
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -49,7 +50,7 @@ class _Lines:
     """The words of each line that has any. `number` is that of the line last handed out."""
 
     def __init__(self, text: str) -> None:
-        self._lines = enumerate(text.splitlines(), 1)
+        self._lines = enumerate(io.StringIO(text, newline=None), 1)
         self.number = 1
 
     def __iter__(self) -> Iterator[list[str]]:

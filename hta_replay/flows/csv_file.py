@@ -13,7 +13,7 @@ from pyarrow import csv as arrow_csv
 from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
 from hta_replay.flows.csv_header import READ_COLUMNS, VERSION_COLUMN, Header, read_header
-from hta_replay.flows.extent import check_text
+from hta_replay.flows.extent import LINE, check_text
 from hta_replay.flows.records import FlowRecords, Origin
 from hta_replay.flows.spreadsheet import as_plain_text
 from hta_replay.flows.tables import (
@@ -26,8 +26,6 @@ from hta_replay.flows.tables import (
     to_arrow,
 )
 from hta_replay.trace.notices import count_of
-
-_LONGEST_LINE = 1 << 24
 
 
 def write_csv(records: FlowRecords, path: Path) -> None:
@@ -73,7 +71,12 @@ def read_csv(path: Path) -> FlowRecords:
 def _read_cells(path: Path, header: Header) -> tuple[pa.Table, Ints]:
     """All as text, without the header and blank rows; and the line on which each row begins."""
     names, delimiter = header.names, header.delimiter
-    cells, blank, ragged = _parse(path, header)
+    try:
+        cells, blank, ragged = _parse(path, header)
+    except pa.ArrowInvalid as error:
+        if "straddl" in str(error):  # pyarrow's word for a row that no block holds
+            LINE.check(LINE.most + 1, f"{path}: a row, or a quote that never closes,")
+        raise
     numbers = np.delete(
         np.arange(len(cells) + len(blank) + header.line), [*range(header.line), *blank]
     )
@@ -113,7 +116,7 @@ def _parse(path: Path, header: Header) -> tuple[pa.Table, list[int], list[arrow_
         path,
         arrow_csv.ReadOptions(
             use_threads=False,
-            block_size=_LONGEST_LINE,
+            block_size=min(LINE.most, 2**31 - 1),
             skip_rows=header.line - 1,
             column_names=names,
             encoding="utf-8-sig",

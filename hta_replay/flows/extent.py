@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 FLOWS = Limit("HTA_REPLAY_MAX_FLOWS", 20_000_000, "flows")
 BYTES = Limit("HTA_REPLAY_MAX_FLOW_BYTES", 4 << 30, "bytes, uncompressed")
+LINE = Limit("HTA_REPLAY_MAX_FLOW_LINE_BYTES", 1 << 24, "bytes")
 _BLOCK_BYTES = 1 << 20
 _BATCH_ROWS = 1 << 14
 

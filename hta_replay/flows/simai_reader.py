@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from hta_replay.arrays import Flags, Ints, spread
 from hta_replay.errors import InputError
-from hta_replay.flows.extent import BYTES, FLOWS, check_text
+from hta_replay.flows.extent import BYTES, FLOWS, LINE, check_text
 from hta_replay.flows.fields import quoted, whole_numbers
 from hta_replay.flows.records import KINDS, FlowRecords, Listed, Origin, first_set
 from hta_replay.trace.notices import count_of
@@ -79,7 +79,9 @@ def _read_count(file: TextIO, path: Path) -> tuple[int, int]:
 
 def _split(file: TextIO, path: Path, next_line: int) -> Iterator[_Lines]:
     flows = size = 0  # a pipe shows its size only now
-    while block := file.readlines(_BLOCK_CHARACTERS):
+    while text := file.read(_BLOCK_CHARACTERS):
+        block = (text + file.readline(LINE.most + 1)).removesuffix("\n").split("\n")
+        LINE.check(len(block[-1]), f"{path}, line {next_line + len(block) - 1}: it")
         texts = pc.ascii_trim_whitespace(pa.array(block, pa.large_string()))
         lengths = np.asarray(pc.binary_length(texts))
         filled = np.flatnonzero(lengths)
