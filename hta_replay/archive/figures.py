@@ -67,7 +67,9 @@ class Figures:
 
     def tables(self) -> Rows:
         tables = {name: _table(name, pieces) for name, pieces in self._columns.items()}
-        tables |= {"events": pa.concat_tables(self._events)} if self._events else {}
+        tables |= (
+            {"events": pa.concat_tables(self._events).combine_chunks()} if self._events else {}
+        )
         return {name: table for name, table in tables.items() if len(table)}
 
 

@@ -58,7 +58,7 @@ def jobs(sums: pa.Table, traces: StoredTable, findings: StoredTable) -> pd.DataF
         step_us=own["step_us"] / own["with_steps"].replace(0, np.nan),
     )
     table = _with_shares(table.join(own[_TIMES]))
-    table.insert(0, "job", pd.array(names, dtype="str"))
+    table.insert(0, "job", names.to_pandas())
     return table.assign(finding=table["job"].map(_best_findings(findings, names)).astype("str"))
 
 

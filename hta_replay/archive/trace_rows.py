@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
 from hta_replay.archive.figures import Figures
@@ -20,7 +21,7 @@ from hta_replay.trace.links import found_steps, step_source
 from hta_replay.trace.load import load, split_into_processes
 from hta_replay.trace.model import Trace, events_by_process
 from hta_replay.trace.notices import file_notices, timeline_notices
-from hta_replay.trace.parsers.envelope import NotATraceError
+from hta_replay.trace.parsers.foreign import NotATraceError
 from hta_replay.trace.read import CleanFile, ReadOptions, SkippedFile, read_file
 from hta_replay.trace.saved.find import is_parquet
 from hta_replay.trace.steps import with_found_steps
@@ -102,6 +103,7 @@ def _fill(
     events, sparse_args = build_frames(parts, settings.kernel_kinds, ())
     trace = Trace(events, (), tuple(p for processes, _, _ in split for p in processes), sparse_args)
     trace, about_steps = _with_steps(trace, settings.step_pattern)
+    trace = _with_python_texts(trace)
     ranks, first = events_by_process(trace), 0
     for (place, file), (processes, _, _) in zip(clean.items(), split, strict=True):
         report(place)
@@ -121,6 +123,16 @@ def _with_steps(trace: Trace, pattern: str | None) -> tuple[Trace, list[str]]:
         return with_found_steps(trace, name_pattern(pattern) if pattern else None)[0], []
     except InputError:
         return with_found_steps(trace, None)[0], ["has no event that matches the step pattern"]
+
+
+def _with_python_texts(trace: Trace) -> Trace:
+    """Picking a few out of Arrow's texts, as is done often for each trace, takes far longer."""
+    events = trace.events.copy(deep=False)
+    for name in "name", "input_dims", "input_types":
+        coded = events[name].cat
+        events[name] = pd.Categorical.from_codes(coded.codes, coded.categories.astype(object))
+    texts = dict.fromkeys(trace.sparse_args.select_dtypes("category"), object)
+    return replace(trace, events=events, sparse_args=trace.sparse_args.astype(texts))
 
 
 def _of_saved(file: TraceFile, trace_id: int, settings: Settings, figures: Figures) -> Row:

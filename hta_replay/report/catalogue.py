@@ -164,6 +164,24 @@ _ANALYSES = [
         "CUPTI's hardware counters, by kernel and operator",
         "counter operator kernel total mean launches",
     ),
+    Analysis(
+        "serving_passes",
+        "serving.passes",
+        "a server's prefill and decode passes",
+        "number phase tokens step_us device_us",
+    ),
+    Analysis(
+        "expert_load",
+        "serving.expert_load",
+        "how unevenly expert work falls on the ranks",
+        "expert_us of_mean_pct imbalance_pct spare_us",
+    ),
+    Analysis(
+        "data_parallel_waits",
+        "serving.waits",
+        "where a server's ranks wait for each other",
+        "sync_us dispatch_us combine_us wait_pct",
+    ),
 ]
 CATALOGUE = {analysis.name: analysis for analysis in _ANALYSES}
 

@@ -8,6 +8,7 @@ import pytest
 import hta_replay as hr
 from hta_replay.cli import main
 from hta_replay.report.catalogue import CATALOGUE
+from sample_traces.generator import ServingJob
 from tests.analysis.test_counters import HOST, KERNELS
 from tests.analysis.test_peak_memory import EVENTS as WITH_MEMORY
 from tests.builders import annotation, kernel, launch, load_ranks, operator, write_trace
@@ -38,9 +39,11 @@ def rows(result):
 def test_every_analysis_is_listed_and_fits_the_screen(show, tmp_path, name):
     events = NOT_IN_THE_SAMPLE.get(name)
     path = write_trace(tmp_path / "t.json", events) if events else SYNTHETIC
+    if CATALOGUE[name].home.startswith("serving"):
+        ServingJob().write(path := tmp_path / "server")
     dashed = name.replace("_", "-")
-    flags = ["--min-length", 1] if name == "kernel_sequences" else []
-    status, out, _ = show(dashed, path, "--by-step", *flags)
+    flags = {"kernel_sequences": ["--by-step", "--min-length", 1], "serving_passes": []}
+    status, out, _ = show(dashed, path, *flags.get(name, ["--by-step"]))
     assert status == 0
     assert "step" in out.split()
     assert max(map(len, out.splitlines())) <= 80

@@ -137,7 +137,7 @@ def test_ranks_that_number_their_steps_differently_are_drawn_at_one_time(tmp_pat
         ]
 
     html = page_of(load_ranks(tmp_path, rank(0), rank(1)), replay=False)
-    assert re.findall(r'<i style="left:([\d.]+)%;width:([\d.]+)%', html) == [("10.000", "50")] * 2
+    assert re.findall('<i style="(left:.*?)"', html) == ["left:10.000%;width:50.000%"] * 2
     assert re.findall(r"k\d", re.search("data-names='(.*?)'", html)[1]) == ["k1"]
 
 

@@ -1,7 +1,7 @@
 """The timeline of a typical step, as lanes with a bounded number of marks."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -86,7 +86,7 @@ def _typical_step(parts: pd.DataFrame) -> tuple[int, int]:
 def _telling_processes(own: pd.DataFrame, leader: int, blamed: Sequence[int]) -> list[int]:
     extremes = [own["compute"].idxmax(), own["compute"].idxmin(), own["idle"].idxmax()]
     evenly = own.index[np.linspace(0, len(own) - 1, _MOST_RANKS).astype(int)]
-    ordered = [leader, *own.index[own["rank"].isin(blamed)], *extremes, *evenly]
+    ordered: list[Any] = [leader, *own.index[own["rank"].isin(blamed)], *extremes, *evenly]
     return list(dict.fromkeys(ordered))[:_MOST_RANKS]
 
 
@@ -182,8 +182,9 @@ def _with_names(lanes: Sequence[Lane], names: pd.Index) -> tuple[list[Lane], lis
     kept = widths.nlargest(_MOST_NAMES).index
     texts = [shortened(kernel_name(name), _NAME_LENGTH) for name in names[kept]]
     return [
-        lane._replace(marks=lane.marks.assign(name=kept.get_indexer(lane.marks["name"]) + 1))
+        lane._replace(marks=lane.marks.assign(name=kept.get_indexer(codes) + 1))
         for lane in lanes
+        for codes in [pd.Index(lane.marks["name"])]
     ], [_OTHER_NAME, *texts]
 
 

@@ -70,7 +70,8 @@ def compute_grid(parts: pd.DataFrame) -> Grid | None:
 
 
 def _unusual(values: pd.Series, most: int) -> pd.Index:
-    return (values - values.median()).abs().nlargest(most).index.sort_values()
+    distances: pd.Series = (values - values.median()).abs()
+    return distances.nlargest(most).index.sort_values()
 
 
 def _labels(keys: pd.Index) -> list[str]:

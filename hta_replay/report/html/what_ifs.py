@@ -96,7 +96,8 @@ def _answer(trace: Trace, jobs: Sequence[Job], summary: Summary, question: Quest
         return Answer(question, result, None)
     steps_ns = np.concatenate([device_steps_ns(events) for events in events_by_process(predicted)])
     ends = [*np.quantile(steps_ns, _QUANTILES) / 1000, result["predicted_device_step_us"]]
-    return Answer(question, result, (min(ends), max(ends)))
+    # A device that is catching up is no faster than its host.
+    return Answer(question, result, (max(min(ends), result["predicted_low_us"]), max(ends)))
 
 
 def _cautions(answer: Answer, known: Sequence[str]) -> list[str]:
