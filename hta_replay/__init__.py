@@ -38,6 +38,10 @@ if TYPE_CHECKING:
     from hta_replay.report.prediction import sweep
     from hta_replay.report.summary import analyze
     from hta_replay.report.timeline import write_timeline
+    from hta_replay.serving.expert_load import expert_load
+    from hta_replay.serving.passes import serving_passes
+    from hta_replay.serving.recipe import open_placement
+    from hta_replay.serving.waits import data_parallel_waits
     from hta_replay.trace.load import load
     from hta_replay.trace.model import Trace
 
@@ -53,7 +57,9 @@ __all__ = [
     "collective_times",
     "counters",
     "critical_path",
+    "data_parallel_waits",
     "diff",
+    "expert_load",
     "export_flows",
     "fleet",
     "forward_backward",
@@ -68,12 +74,14 @@ __all__ = [
     "memory_bandwidth",
     "message_sizes",
     "open_fabric",
+    "open_placement",
     "operator_times",
     "overlap",
     "peak_memory",
     "plot",
     "queue_length",
     "replay",
+    "serving_passes",
     "simulate",
     "stragglers",
     "sweep",
@@ -92,7 +100,9 @@ _HOMES = {
     "collective_times": "flows.sweep",
     "counters": "analysis.counters",
     "critical_path": "analysis.critical_path",
+    "data_parallel_waits": "serving.waits",
     "diff": "analysis.diff",
+    "expert_load": "serving.expert_load",
     "export_flows": "predict.export.export",
     "fleet": "archive.fleet",
     "forward_backward": "analysis.forward_backward",
@@ -107,12 +117,14 @@ _HOMES = {
     "memory_bandwidth": "analysis.memory_bandwidth",
     "message_sizes": "analysis.message_sizes",
     "open_fabric": "fabric.resolve",
+    "open_placement": "serving.recipe",
     "operator_times": "analysis.operator_times",
     "overlap": "analysis.overlap",
     "peak_memory": "analysis.peak_memory",
     "plot": "report.catalogue",
     "queue_length": "analysis.queue_length",
     "replay": "predict.replay",
+    "serving_passes": "serving.passes",
     "simulate": "flows.simulation",
     "stragglers": "analysis.stragglers",
     "sweep": "report.prediction",

@@ -91,7 +91,7 @@ class LabeledTrace:
             sums = by_id.agg(counts="count", total_duration="sum")
             sums["total_duration"] = own.us(sums["total_duration"])
             parts.append(sums.set_axis(own.symbols.texts(sums.index.to_numpy(), shorten).tolist()))
-        return pd.concat(parts).groupby(level=0).sum()
+        return pd.DataFrame(pd.concat(parts).groupby(level=0).sum())
 
 
 Side = LabeledTrace | Trace | Source

@@ -67,8 +67,8 @@ def _partners(rank: Rank) -> Ints:
 def _decoded(column: pd.Series, default: str = "-1") -> NDArray[Any]:
     """The values behind JSON texts. Each distinct one is decoded once."""
     place, texts = column.factorize()
-    values = [json.loads(text) if text else default for text in texts.tolist()]
-    return np.fromiter([*values, default], dtype=object)[place]
+    values = [json.loads(str(text)) if text else default for text in texts.tolist()]
+    return np.fromiter([*values, default], dtype=object).take(place)
 
 
 def _sparse(rank: Rank, column: str, default: Any) -> NDArray[Any]:

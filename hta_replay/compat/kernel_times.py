@@ -78,8 +78,8 @@ def by_kernel(
         for name, rows in zip(types, rows_by_type(rank), strict=False):
             if name == "COMMUNICATION":  # so that the sums count no kernel twice
                 rows = rows[rank.events.kind[rows] != Kind.FUSED]
-            labels = {"kernel_type": name, "rank": rank.number}
-            parts.append(by_name(rank, rows, duration_ratio, most).assign(**labels))
+            table = by_name(rank, rows, duration_ratio, most)
+            parts.append(table.assign(kernel_type=name, rank=rank.number))
     return pd.concat(parts).sort_values(["kernel_type", "name", "rank"], ignore_index=True)
 
 

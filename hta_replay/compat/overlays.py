@@ -30,7 +30,7 @@ def counter_events(rank: Rank, series: pd.DataFrame, counter: str, column: str) 
     time_ns = np.rint(series["ts"].to_numpy() * 1000).astype(np.int64) + rank.origin_ns
     events = pd.DataFrame({"ph": "C", "name": series.get("name", counter), "pid": series["pid"]})
     events["ts"] = _in_file(rank, time_ns)
-    events["args"] = [{counter: value} for value in series[column].tolist()]
+    events["args"] = pd.Series([{counter: each} for each in series[column].tolist()], events.index)
     if "stream" in series:
         events["id"] = series["stream"].to_numpy()
     return _records(events)

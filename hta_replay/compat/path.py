@@ -127,7 +127,7 @@ class CPGraph:
         table = self.get_critical_path_breakdown()
         if table is None:
             raise InputError("No critical path was found in this window. Choose another.")
-        return table.groupby("bound_by")["duration"].sum() / table["duration"].sum() * 100
+        return table.groupby("bound_by")["duration"].sum().div(table["duration"].sum()).mul(100)
 
     def save(self, out_dir: Source) -> str:
         """Write events, nodes and edges as CSV files. Returns the path of a zip of them."""
@@ -161,7 +161,7 @@ class CPGraph:
             "data_loading": loads,
         }
         case = np.select(list(cases.values()), list(range(len(cases))), len(cases))
-        return np.array([*cases, "cpu_bound"], dtype=object)[case]
+        return np.array([*cases, "cpu_bound"], dtype=object).take(case)
 
     def _node_table(self) -> pd.DataFrame:
         rank, nodes = self._rank, self._nodes

@@ -56,7 +56,7 @@ def _along_threads(rank: Rank, nodes: Nodes, host: Ints, locking: Flags, blockin
         after,
         np.where(inside, WORK, DEPENDENCY),
         _if(inside, owner),
-        weighs=enters[1:] | ~blocking[after],
+        weighs=np.logical_or(enters[1:], ~blocking[after]),
     )
 
 

@@ -51,7 +51,7 @@ class Rank:
         place, present = pd.factorize(getattr(self.events, column)[rows])
         labels = self.table[column].cat.categories[present].tolist()
         values = [int(text) if text.removeprefix("-").isdecimal() else text for text in labels]
-        return pd.Series(values, dtype=None if values else np.int64).to_numpy()[place]
+        return np.asarray(pd.Series(values, dtype=None if values else np.int64).take(place))
 
     def numbers(self, column: str, rows: Ints, default: float) -> NDArray[Any]:
         """One of the arguments that `file_details` reads, in the type of `default`."""

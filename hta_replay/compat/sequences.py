@@ -66,4 +66,4 @@ def _least_deep(rank: Rank, host: Ints, calls: Ints) -> Ints:
             TraceWarning,
             stacklevel=4,
         )
-    return calls[~deeper]
+    return np.asarray(calls[~deeper])

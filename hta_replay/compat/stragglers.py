@@ -59,9 +59,9 @@ def find_stragglers_with_late_start_comm_kernels(
             stacklevel=3,
         )
         return pd.Series(dtype=np.int64, name="is_straggler")
-    stream, name = spread.groupby(level=["stream", "name"]).mean().idxmax()  # type: ignore[misc]
+    stream, name = spread.groupby(level=["stream", "name"]).mean().idxmax()
     calls = calls[(calls["stream"] == stream) & (calls["name"] == name)]
     late = calls.groupby("iteration")["ts"].rank(method="min", ascending=False) <= n_stragglers
     if visualize:
         plots.late_starts(calls.assign(late=late), names[name])
-    return late.groupby(calls["rank"]).sum().rename("is_straggler")
+    return pd.Series(late.groupby(calls["rank"]).sum(), name="is_straggler")

@@ -57,6 +57,6 @@ def _without_streamless_copies(trace: Trace) -> Trace:
     if not streamless.any():
         return trace
     kind = np.where(streamless, Kind.OTHER, events["kind"].cat.codes)
-    kinds = pd.Categorical.from_codes(kind, dtype=events["kind"].dtype)  # type: ignore[arg-type]
+    kinds = pd.Categorical.from_codes(kind, events["kind"].cat.categories)
     stream = events["stream"].mask(streamless, -1)
     return replace(trace, events=events.assign(kind=kinds, stream=stream))

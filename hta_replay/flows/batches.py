@@ -48,7 +48,7 @@ def batches_of(run: Collectives) -> list[Batch]:
 
 def _in_groups(run: Collectives, sized: pd.DataFrame) -> Iterator[Batch]:
     in_groups = sized[sized["operation"].isin(_IN_GROUPS)]
-    exchanges = run.sizing.exchanges.reindex(in_groups.index, fill_value="")
+    exchanges = run.sizing.exchanges[["role", "backend"]].reindex(in_groups.index, fill_value="")
     keys = "operation", "group", "has_splits", exchanges["role"], exchanges["backend"]
     alike: Any = in_groups.groupby(list(keys))
     for (operation, group, has_splits, role, backend), rows in alike:

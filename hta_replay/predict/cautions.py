@@ -6,6 +6,7 @@ import numpy as np
 
 from hta_replay.analysis.pace import device_step_us
 from hta_replay.predict.job import Job
+from hta_replay.predict.network.exchanges import sized_by_model
 from hta_replay.predict.network.fit import LATENCY_BOUND_BYTES
 from hta_replay.predict.network.prices import SCOPE_NAMES
 from hta_replay.predict.network.unpriced import unpriced_share
@@ -93,6 +94,7 @@ def _about_impossible_speed(job: Job) -> Iterator[str]:
     """It matters only to a change that tells one kind of link from another."""
     calibration, prices = job.calibration, job.calibration.prices
     large = prices.known & (prices.size_bytes >= LATENCY_BOUND_BYTES)
+    large &= ~sized_by_model(job.run, prices)  # those have a caution of their own
     quick = large & (prices.slowest_ns > _MOST_LIKELY_EFFICIENCY * calibration.service.alone_ns)
     if quick.any():
         yield (

@@ -1,6 +1,7 @@
 """What each call takes after its collective's first end, under a what-if."""
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.arrays import Floats
 from hta_replay.collectives.match import Collectives
@@ -32,7 +33,8 @@ def _surplus_ns(run: Collectives) -> Floats:
     if run.splits.empty:
         return np.zeros(len(calls))
     sums = (run.splits.groupby(["collective", end])["bytes"].sum() for end in _ENDS)
-    moved = np.fmax(*(calls.join(own, on=["collective", "rank"])["bytes"] for own in sums))
+    sent, received = (calls.join(own, on=["collective", "rank"])["bytes"] for own in sums)
+    moved = pd.Series(np.fmax(sent, received))
     least = moved.groupby(calls["collective"]).transform("min")
     transfer = run.table["transfer_ns"].to_numpy()[calls["collective"]]
     return np.asarray((moved / least - 1).fillna(0) * transfer)

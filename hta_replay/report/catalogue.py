@@ -33,8 +33,8 @@ class Analysis(NamedTuple):
     @property
     def function(self) -> Callable[..., "pd.DataFrame"]:
         module, _, name = self.home.partition(":")
-        found: Callable[..., pd.DataFrame]
-        found = getattr(import_module(f"hta_replay.{module}"), name or self.name)
+        home = import_module(f"hta_replay.{module}")
+        found: Callable[..., pd.DataFrame] = getattr(home, name or self.name)
         return found
 
 

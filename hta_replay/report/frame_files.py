@@ -17,7 +17,7 @@ from hta_replay.whole_file import whole_file
 def json_rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """Python's own types, with None for what is missing or endless."""
     known = frame.notna()
-    for name, values in frame.select_dtypes("floating").items():
+    for name, values in frame.select_dtypes(np.floating).items():
         known[name] &= ~values.isin([np.inf, -np.inf])
     rows: list[Any] = frame.astype(object).where(known, None).to_dict("records")
     return rows
@@ -29,7 +29,8 @@ def csv_text(frame: pd.DataFrame) -> str:
     for name, values in frame.items():
         if not pd.api.types.is_numeric_dtype(values):
             codes, distinct = values.astype("str").factorize()
-            cells[name] = pd.array(_safe(distinct), dtype="str").take(codes, allow_fill=True)
+            texts = pd.Series(_safe(pd.Index(distinct)), dtype="str").array
+            cells[name] = texts.take(codes, allow_fill=True)
     return cells.to_csv(index=False, header=_safe(frame.columns), lineterminator="\n")
 
 

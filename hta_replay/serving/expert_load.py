@@ -91,4 +91,4 @@ def _compute_ns(events: ProcessEvents, start: Ints, end: Ints) -> Ints:
         last = np.searchsorted(begin, time, side="right") - 1
         return np.where(last < 0, 0, done[last] - np.maximum(finish[last] - time, 0))
 
-    return np.maximum(until(end) - until(start), 0)
+    return np.asarray(np.maximum(until(end) - until(start), 0))

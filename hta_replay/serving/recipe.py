@@ -70,7 +70,7 @@ def _chosen(placement: Placement, choice: _Choice) -> Placement:
 def _deployment(recipe: Setting) -> Deployment:
     keys, resources = find_keys(recipe), recipe.child("resources")
     roles = _roles_in_use(keys)
-    per_node = resources.child("gpus_per_node").count(most=1024) or _GPUS_PER_NODE
+    per_node = resources.child("gpus_per_node").number(most=1024) or _GPUS_PER_NODE
     launch, one_server, launch_key = _launch(recipe, keys, roles)
     masks = (keys.engine.child(key) for key in ("set_cuda_visible_devices", "set_visible_devices"))
     placement = Placement(
@@ -109,7 +109,7 @@ def _launch(
     external = [
         its.args.child("data-parallel-external-lb").flag()
         for its in roles.values()
-        if (its.args.child(SIZES["dp"]).count() or 1) > 1
+        if (its.args.child(SIZES["dp"]).number() or 1) > 1
     ]
     if frontend == "vllm" or not any(external):
         return "per-node", True, ""
@@ -122,7 +122,7 @@ def _roles_in_use(keys: RecipeKeys) -> dict[str, RoleKeys]:
     for its in keys.roles.values():
         if its.workers.value is None and _nodes(its):
             raise its.workers.refusal(f"given along with {its.nodes.key}")
-    roles = {role: its for role, its in keys.roles.items() if its.workers.count(least=0)}
+    roles = {role: its for role, its in keys.roles.items() if its.workers.number(least=0)}
     if not roles:
         named = ", ".join(its.workers.key for its in keys.roles.values())
         raise InputError(f"It has no workers. Give at least one of {named}.")
@@ -133,21 +133,21 @@ def _roles_in_use(keys: RecipeKeys) -> dict[str, RoleKeys]:
 
 
 def _nodes(keys: RoleKeys) -> int:
-    return 0 if keys.nodes.value == "colocate" else keys.nodes.count(least=0) or 0
+    return 0 if keys.nodes.value == "colocate" else keys.nodes.number(least=0) or 0
 
 
 def _workers(roles: dict[str, RoleKeys], resources: Setting, per_node: int) -> Iterator[Worker]:
     gpus, spread = per_node, resources.child("spread_workers").flag()
     for role, keys in roles.items():
-        count, nodes = keys.workers.count(most=_MOST_WORKERS) or 1, _nodes(keys)
+        count, nodes = keys.workers.number(most=_MOST_WORKERS) or 1, _nodes(keys)
         # Decode workers on the prefill nodes are as large as the prefill workers.
         shares = role == "decode" and keys.nodes.value is not None
-        gpus = keys.gpus.count() or (
+        gpus = keys.gpus.number() or (
             nodes * per_node // count if nodes else gpus if shares else per_node
         )
         if not gpus:
             raise keys.workers.refusal(f"at most the {nodes * per_node} GPUs of {keys.nodes.key}")
-        dp, tp, pp, cp = (keys.args.child(key).count() or 1 for key in SIZES.values())
+        dp, tp, pp, cp = (keys.args.child(key).number() or 1 for key in SIZES.values())
         for number in range(count):
             yield Worker(dp, tp, pp, role, number, "node" if spread else "beside", cp, gpus)
 
@@ -176,5 +176,5 @@ def _engine(args: Setting) -> Engine:
     return Engine(
         args.child("enable-expert-parallel").flag(),
         args.child("all2all-backend").text()[:60],
-        args.child("data-parallel-rpc-port").count(most=65_535),
+        args.child("data-parallel-rpc-port").number(most=65_535),
     )

@@ -48,7 +48,7 @@ class Setting(NamedTuple):
                     raise InputError(f"{self.key}.{key:.60} is no key. Did you mean {close[0]}?")
                 yield f"{self.key}.{key:.60} is not a known key, and is ignored."
 
-    def count(self, least: int = 1, most: int = 1 << 20) -> int | None:
+    def number(self, least: int = 1, most: int = 1 << 20) -> int | None:
         if self.value is None:
             return None
         digits = re.fullmatch(r"\+?([1-9]\d{0,11}|0)(\.0)?", self.text("a whole number"), re.ASCII)

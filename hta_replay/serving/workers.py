@@ -80,7 +80,7 @@ def _worker(trace: Trace, run: Collectives, phases: list[Json]) -> Json:
 
 
 def _load(load: pd.DataFrame) -> Json:
-    busiest = load.loc[load["expert_us"].idxmax()]
+    busiest = load.iloc[load["expert_us"].argmax()]
     return {
         "layers": int(load["layers"].max()),
         "imbalance_pct": _number(load["imbalance_pct"].mean()),
@@ -93,7 +93,7 @@ def _load(load: pd.DataFrame) -> Json:
 def _waits(waits: pd.DataFrame) -> Json:
     """A rank's mean."""
     means = {c: _number(waits[c].mean()) for c in (*(f"{p}_us" for p in PLACES), "wait_pct")}
-    return means | {"most_often_last": int(waits["rank"][waits["last"].idxmax()])}
+    return means | {"most_often_last": int(waits["rank"].iloc[waits["last"].argmax()])}
 
 
 def _uneven(worker: Json) -> list[str]:

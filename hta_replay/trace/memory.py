@@ -53,7 +53,7 @@ class MemoryLog:
 
 def _signed(value: Any, missing: int) -> int:
     try:
-        return msgspec.json.decode(msgspec.json.encode(value), type=_Size, strict=False)  # type: ignore[no-any-return]
+        return msgspec.json.decode(msgspec.json.encode(value), type=_Size, strict=False)
     except DECODE_ERRORS:
         return missing
 

@@ -10,7 +10,7 @@ from hta_replay.graph.threads import BACKWARD
 from hta_replay.predict.export.uncalibrated import Replay
 from hta_replay.trace.intervals import merge
 from hta_replay.trace.kinds import Kind
-from hta_replay.trace.links import call_with, pick, step_marks
+from hta_replay.trace.links import call_with, pick, step_marks, step_numbers
 from hta_replay.trace.model import ProcessEvents
 
 _GROUP_TYPES = {"tp": 0, "dp": 1, "pp": 2, "ep": 3, "ep_dp": 4, "": 5}
@@ -95,8 +95,7 @@ def _step_and_pass(events: ProcessEvents, rows: Ints) -> tuple[Ints, Ints]:
     """The number of the step that launched each call (-1: none), and whether backward did."""
     launch = call_with(events, events.correlation[rows])
     asked_ns = events.start[np.where(launch >= 0, launch, rows)]
-    marks = step_marks(events)
-    numbers = events.names[events.name[marks]].str.extract(r"(\d+)$")[0].to_numpy(dtype=np.int64)
+    marks, numbers = step_marks(events), step_numbers(events)
     step = pick(numbers, np.searchsorted(events.start[marks], asked_ns, side="right") - 1)
     operators = events.named(BACKWARD.search, Kind.OPERATOR)
     start, end = merge(events.start[operators], events.end(operators))

@@ -57,7 +57,7 @@ def about_serving(job: Job, target: Target, transfers: Transfers) -> Iterator[st
             f"{count_of(halves, 'exchange')} with a send and a receive kernel: tokens travel from "
             "the first on, and only the second changes in length."
         )
-    if replaced := np.count_nonzero(transfers.replaced):
+    if replaced := int(np.count_nonzero(transfers.replaced)):
         yield (
             f"{count_of(replaced, 'all-reduce')} by the engine's own kernel would leave NVLink, "
             "and so run in NCCL, with its latency."
@@ -85,7 +85,8 @@ def size_cautions(job: Job) -> Iterator[str]:
 
 
 def _unbacked(target: Target) -> list[str]:
-    hardware, found = target.fabric.hardware, {}
+    hardware = target.fabric.hardware
+    found: dict[str, None] = {}
     for batch in target.batches:
         if not batch.exchange:
             continue

@@ -70,7 +70,7 @@ def _concatenated(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """pandas keeps a categorical only if every frame has it, with the same categories."""
     dtypes: dict[Any, pd.CategoricalDtype] = {}
     for name in dict.fromkeys(name for frame in frames for name in frame):
-        own = [frame[name].dtype for frame in frames if name in frame]
+        own: list[Any] = [frame[name].dtype for frame in frames if name in frame]
         if all(isinstance(dtype, pd.CategoricalDtype) for dtype in own):
             dtypes[name] = _shared_dtype([dtype.categories for dtype in own])
     recoded = [
@@ -89,4 +89,4 @@ def _shared_dtype(categories: Sequence[pd.Index]) -> pd.CategoricalDtype:
 def _recoded(frame: pd.DataFrame, name: str, dtype: pd.CategoricalDtype) -> Any:
     if name not in frame:
         return pd.Categorical.from_codes(np.full(len(frame), -1), dtype=dtype)
-    return frame[name].array.set_categories(dtype.categories)  # type: ignore[attr-defined]
+    return frame[name].array.set_categories(dtype.categories)
