@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from hta_replay.errors import InputError
+from hta_replay.trace import archives
 from hta_replay.trace.stored import TraceFile
 from hta_replay.trace.stores import shown
 from hta_replay.trace.walk import Search
@@ -38,13 +39,22 @@ def find_files(sources: Iterable[str | os.PathLike[str] | TraceFile]) -> list[Tr
 
 def _expand(source: str) -> list[TraceFile]:
     search = Search(_SUFFIXES, hidden=False, wanted=_can_end, on_fault=_refuse)
-    if files := sorted(search.files(source), key=lambda file: file.path.parts):
-        return files
+    files = list(search.files(source))
+    if source != "-" and all(map(_is_closed_archive, files)):
+        # Beside loose traces an archive is mostly their copy; alone, it is what was meant.
+        bundles = replace(search, suffixes=archives.SUFFIXES).files(source)
+        files = [member for bundle in bundles for member in search.unpacked(bundle)]
+    if files:
+        return sorted(files, key=lambda file: file.path.parts)
     advice = f"Looked for {', '.join(_SUFFIXES)} files."
     others = replace(search, suffixes=_OTHER_PROFILERS).files(source)
     if source != "-" and (other := next(others, None)):
         advice = f"{other.path.name} is not from torch.profiler. Name it, to learn what it is."
     raise InputError(f"{shown(source)}: holds no trace. {advice}")
+
+
+def _is_closed_archive(file: TraceFile) -> bool:
+    return not file.named and file.path.name.lower().endswith(archives.SUFFIXES)
 
 
 def _can_end(file: TraceFile) -> bool:

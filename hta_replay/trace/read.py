@@ -108,6 +108,8 @@ def _why_foreign(file: TraceFile, error: InputError) -> str | None:
     with suppress(InputError), open_trace(file, None) as reader:
         while len(head) < BLOCK_BYTES and (more := reader.read(_BYTES_PER_LOOK)):
             head += more
+    if head[257:262] == b"ustar":
+        return "is an archive, which beside other traces is read only if it is named"
     head = head.replace(b"\0", b"").lstrip()  # so that UTF-16 shows its keys too
     if head.startswith((b"{", b"[")):
         return None if _TRACE_KEY.search(head) else reason

@@ -50,6 +50,19 @@ def test_an_archive_loads_as_its_folder_whatever_its_name(job, kind):
     assert_loads_as(archive.rename(job.parent / "misnamed.json"), job)
 
 
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_a_folder_of_archives_alone_gives_their_traces(job, tmp_path, kind):
+    shutil.make_archive(tmp_path / "downloads/job", kind, job)
+    assert_loads_as(tmp_path / "downloads", job)
+
+
+def test_an_archive_beside_its_own_traces_is_skipped_by_name(job, tmp_path):
+    Path(shutil.make_archive(tmp_path / "copy", "gztar", job)).rename(job / "copy.tar.gz")
+    trace = hr.load(job)
+    assert len(trace.processes) == 2
+    assert ["is an archive" in text for text in trace.warnings] == [True]
+
+
 def test_brackets_in_a_folder_are_no_glob(job):
     assert_loads_as(f"{job}/**/rank*.json*", job)
     assert_loads_as(f"file://{job}", job)
