@@ -6,7 +6,7 @@ import pytest
 
 import hta_replay as hr
 from sample_traces.generator import DdpJob, Job, Recording
-from sample_traces.generator.__main__ import SAMPLE, SAMPLE_FOLDER
+from sample_traces.generator.__main__ import SAMPLE, SAMPLE_FOLDER, SERVER, SERVER_FOLDER
 
 MB = 1_000_000
 
@@ -219,11 +219,12 @@ def test_the_analyses_find_the_truth(tmp_path, job):
     ]
 
 
-def test_the_bundled_sample_is_what_the_generator_writes(tmp_path):
+@pytest.mark.parametrize(("job", "bundled"), [(SAMPLE, SAMPLE_FOLDER), (SERVER, SERVER_FOLDER)])
+def test_the_bundled_sample_is_what_the_generator_writes(tmp_path, job, bundled):
     def contents(folder):
         return {path.name: gzip.decompress(path.read_bytes()) for path in folder.glob("*.gz")}
 
-    SAMPLE.write(tmp_path)
-    up_to_date = contents(SAMPLE_FOLDER) == contents(tmp_path)  # spares pytest a huge diff
+    job.write(tmp_path)
+    up_to_date = contents(bundled) == contents(tmp_path)  # spares pytest a huge diff
     assert up_to_date, "run `python -m sample_traces.generator`"
-    assert sum(path.stat().st_size for path in SAMPLE_FOLDER.iterdir()) < 150_000
+    assert sum(path.stat().st_size for path in bundled.iterdir()) < 150_000

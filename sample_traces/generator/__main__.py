@@ -1,8 +1,9 @@
-"""Rewrites the bundled synthetic sample."""
+"""Rewrites the bundled synthetic samples."""
 
 from pathlib import Path
 
 from .ddp import DdpJob
+from .serving import ServingJob
 
 SAMPLE = DdpJob(
     ranks=4,
@@ -14,6 +15,9 @@ SAMPLE = DdpJob(
     jitter=0.02,
 )
 SAMPLE_FOLDER = Path(__file__).parents[1] / "synthetic_ddp"
+SERVER = ServingJob(ranks=8, expert_load={2: 1.4})
+SERVER_FOLDER = SAMPLE_FOLDER.with_name("synthetic_vllm")
 
 if __name__ == "__main__":
     SAMPLE.write(SAMPLE_FOLDER)
+    SERVER.write(SERVER_FOLDER)
