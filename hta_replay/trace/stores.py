@@ -151,7 +151,7 @@ def open_url(url: str) -> tuple[Any, str]:
         fs, path = url_to_fs(url)
     except Exception as error:  # every store's client has classes of its own
         needs_s3 = isinstance(error, ImportError) and "s3fs" in str(error)
-        cause = "it needs `pip install 'hta-replay[s3]'`" if needs_s3 else cause_of(error)
+        cause = "it needs `pip install s3fs`" if needs_s3 else cause_of(error)
         raise InputError(f"{url_label(url)}: can't be opened ({cause}).") from error
     fs.invalidate_cache()
     return fs, path
