@@ -1,5 +1,7 @@
 """A prediction, or a sweep of them, as text."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -13,6 +15,8 @@ from hta_replay.report.widgets import add_row, assumption_list, heading, new_tab
 
 _FITS_SHOWN = 4
 _SIZES_SHOWN = 5
+_FEW_ROWS = 3
+_FIGURE = re.compile(r"\d[\d.,]*")
 _USES_THE_FIT = {"bandwidth", "nvlink_bandwidth", "network_bandwidth", "fabric", "world_size"}
 
 
@@ -103,6 +107,23 @@ def _fits(fits: Sequence[Summary]) -> Iterator[RenderableType]:
 
 
 def _assumptions(points: Sequence[Summary]) -> list[str]:
-    """Those of the last point stand for all; the ones that vary are marked."""
-    *others, last = (point["assumptions"] for point in points)
-    return [t if all(t in each for each in others) else f"Last row: {t}" for t in last]
+    """Those of all rows, then the others by row. In a long sweep, one stands for its like."""
+    rows_of: dict[str, list[int]] = defaultdict(list)
+    for row, point in enumerate(points, 1):
+        for text in dict.fromkeys(point["assumptions"]):
+            rows_of[text].append(row)
+    common = [text for text, rows in rows_of.items() if len(rows) == len(points)]
+    alike: dict[str, list[str]] = defaultdict(list)
+    for text in rows_of:
+        if text not in common:
+            alike[_FIGURE.sub("", text) if len(points) > _FEW_ROWS else text].append(text)
+    return common + [
+        f"{_rows(rows_of[texts[-1]])}{', and others alike' * (len(texts) > 1)}: {texts[-1]}"
+        for texts in alike.values()
+    ]
+
+
+def _rows(rows: Sequence[int]) -> str:
+    if len(rows) > _FEW_ROWS:
+        return f"{len(rows)} rows from row {rows[0]} on"
+    return f"Row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hta_replay.collectives.experts import PER_EXPERT
 from hta_replay.predict.job import Job
 from hta_replay.predict.network.exchanges import (
     avoids_nvlink,
@@ -14,10 +13,9 @@ from hta_replay.predict.network.exchanges import (
 )
 from hta_replay.predict.network.target import Target
 from hta_replay.predict.network.transfers import Transfers
+from hta_replay.predict.network.unbacked import unbacked_cases
 from hta_replay.trace.notices import count_of
 
-# DeepEP's tables are from nodes of 8 GPUs on InfiniBand.
-_MEASURED_DOMAIN, _MEASURED_RANKS = 8, 256
 _FAR_SLOWER = 2.5
 
 
@@ -67,7 +65,7 @@ def about_serving(job: Job, target: Target, transfers: Transfers) -> Iterator[st
             "Each rank would hold another number of experts, yet their kernels keep their time and "
             "imbalance. In decode that time follows the weights read: change it with --scale."
         )
-    if target.prices is not job.calibration.prices and (unbacked := _unbacked(target)):
+    if target.prices is not job.calibration.prices and (unbacked := unbacked_cases(target)):
         yield f"No measurement backs the time of expert exchanges {' or '.join(unbacked)}."
 
 
@@ -82,30 +80,3 @@ def size_cautions(job: Job) -> Iterator[str]:
                 f"{job.calibration.fabric.name}. Check --tokens, --hidden, --top-k and "
                 "--recorded-on: if one is wrong, so is the prediction."
             )
-
-
-def _unbacked(target: Target) -> list[str]:
-    hardware = target.fabric.hardware
-    found: dict[str, None] = {}
-    for batch in target.batches:
-        if not batch.exchange:
-            continue
-        domain = target.gpus[batch.ranks] // max(hardware.gpus_per_domain, hardware.gpus_per_host)
-        members = np.unique(domain, return_counts=True)[1]
-        nvlink = batch.exchange.nvlink and members.max() > 1
-        network = len(members) > 1 or not batch.exchange.nvlink
-        hopper = hardware.gpu.upper().startswith("H")
-        cases = {
-            f"in an NVLink domain of over {_MEASURED_DOMAIN} GPUs": (
-                nvlink and members.max() > _MEASURED_DOMAIN
-            ),
-            f"by low-latency kernels over the links of {hardware.gpu or 'these GPUs'}": (
-                nvlink and batch.exchange.backend == PER_EXPERT and not hopper
-            ),
-            "on a network other than 400 Gb/s InfiniBand": (
-                network and (hardware.network, hardware.nic_gbit) != ("ib", 400)
-            ),
-            f"among over {_MEASURED_RANKS} ranks": len(batch.ranks) > _MEASURED_RANKS,
-        }
-        found |= {text: None for text, holds in cases.items() if holds}
-    return list(found)

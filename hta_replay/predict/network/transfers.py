@@ -17,6 +17,7 @@ from hta_replay.predict.network.fit import LATENCY_BOUND_BYTES
 from hta_replay.predict.network.placed import own_all_reduces
 from hta_replay.predict.network.prices import LOCAL, NETWORK
 from hta_replay.predict.network.target import Target
+from hta_replay.predict.network.unbacked import unbacked_collectives
 from hta_replay.predict.network.unpriced import unpriced_ratios
 
 # Where ranks are missing, a fitted latency above this many times the model's is waiting.
@@ -67,7 +68,10 @@ def predict_transfers(
     unfitted = known & np.isnan(calibration.stretch[scope]) & (scope != calibration.prices.scope)
     doubt = _scatter(calibration, measured - slack) * (total if modelled else abs(total - measured))
     lead = np.where(ratio == 1, calibration.service.lead_ns, np.nan_to_num(new_latency))
-    doubt = np.where(unfitted, np.maximum(doubt, UNFITTED_DOUBT * total), doubt)
+    doubtful = unfitted
+    if target.prices is not calibration.prices:
+        doubtful = unfitted | (unbacked_collectives(target) & (ratio != 1))
+    doubt = np.where(doubtful, np.maximum(doubt, UNFITTED_DOUBT * total), doubt)
     return Transfers(np.minimum(lead, total), total, ratio, scope, unfitted, doubt, replaced)
 
 
