@@ -194,6 +194,26 @@ def test_the_command_sweeps_placements_and_keeps_phases_apart(folder, trace, cap
     assert decode["predicted_step_us"] > decode["measured_step_us"]
 
 
+def test_a_sweep_shows_what_nothing_backs_in_any_row(folder, capsys):
+    racks_first = ["--fabric", "gb200-nvl72", "--fabric", "dgx-h100"]
+    with pytest.raises(SystemExit):
+        main(["replay", str(folder), "--top-k", "8", *racks_first])
+    assert "Row 1: No measurement backs" in capsys.readouterr().out
+
+
+def test_a_servers_findings_have_a_servers_remedies(trace):
+    remedies = {each["kind"]: each["remedy"] for each in hr.analyze(trace)["findings"]}
+    assert "Balance the experts" in remedies["straggler"]
+    assert "micro-batches" in remedies["communication"]
+
+
+def test_the_range_is_decodes_and_wide_where_nothing_backs_it(trace):
+    table = hr.sweep(trace, top_k=8, fabric=["dgx-h100", "gb200-nvl72"])
+    width = (table["predicted_high_us"] - table["predicted_low_us"]).tolist()
+    assert width[0] < 1
+    assert 2 * 0.2 * 4 * JOB.latency_us < width[1] < 2 * 0.2 * 4 * JOB.transfer_us(128, True)
+
+
 def test_real_decode_passes(shared):
     def span(trace):
         return hr.breakdown(trace)["span_us"].max()

@@ -12,6 +12,7 @@ from hta_replay.collectives.names import UNKNOWN
 from hta_replay.predict.findings.model import Case, Suspect, Wording
 from hta_replay.predict.findings.wording import count_text, size_text, time_text
 from hta_replay.predict.scenario import Scenario
+from hta_replay.trace.engines import is_serving
 from hta_replay.trace.intervals import covered
 from hta_replay.trace.kinds import Kind
 
@@ -30,6 +31,10 @@ _REMEDIES = {
     "all_gather": "Prefetch it a layer earlier, shard within a node, or use faster links.",
     "reduce_scatter": f"{_OVERLAP}, reduce in bf16, or shard within a node.",
     "all_to_all": f"{_OVERLAP} in chunks, or keep the group within a node.",
+}
+_SERVER_REMEDIES = {
+    "all_reduce": "Use fewer tensor-parallel ranks, keep them on NVLink, or fuse it with the norm.",
+    "all_to_all": f"{_OVERLAP} (two micro-batches), dispatch in fp8, or keep it on NVLink.",
 }
 _ANY_REMEDY = f"{_OVERLAP}, send less, or use faster links."
 
@@ -83,9 +88,8 @@ def _describe(case: Case, own: Flags) -> Wording:
     if _lacks_ranks(run, table):
         evidence += " That includes waiting for ranks that were not loaded."
     title = f"Exposed communication: {' and '.join(operations)}{_groups(run, table)}"
-    return Wording(
-        "communication", title, None, evidence, _REMEDIES.get(operations[0], _ANY_REMEDY)
-    )
+    remedies = _SERVER_REMEDIES if is_serving(run.processes[0]) else _REMEDIES
+    return Wording("communication", title, None, evidence, remedies.get(operations[0], _ANY_REMEDY))
 
 
 def _transferring_ns(run: Collectives, calls: pd.DataFrame) -> int:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from hta_replay.arrays import Floats
+from hta_replay.collectives.experts import find_exchanges
 from hta_replay.predict.findings.host_pauses import INPUT_REMEDY, input_place
 from hta_replay.predict.findings.model import Case, Suspect, Wording
 from hta_replay.predict.findings.wording import event_over, largest, name_text, time_text
@@ -17,6 +18,10 @@ from hta_replay.predict.remedies.stragglers import Lag, find_lags, name_ranks, w
 _FELLOW_SHARE = 0.5  # of the worst rank's lateness: a rank with more is named beside it
 _MOST_STEPS_NAMED = 3
 _KERNEL_REMEDY = "Check that GPU's clocks, temperature and other users, and its share of the data."
+_LOAD_REMEDY = (
+    "Balance the experts or the requests: `show data-parallel-waits` says which. "
+    "Else check that GPU's clocks."
+)
 _HOST_REMEDY = "Check that rank's CPU binding, garbage collection, and what it alone logs or saves."
 
 
@@ -49,7 +54,9 @@ def _describe(case: Case, lags: Sequence[Lag], pauses: Sequence[Pauses]) -> Word
     if not isinstance(worst.where, Spans):
         evidence = f"Its kernels take {lost}: {_which_kernels(worst)}.{also}"
         title = f"Rank {rank} is a straggler: slow kernels"
-        return Wording("straggler", title, rank, evidence, _KERNEL_REMEDY)
+        routed = (find_exchanges(case.scenario.job.run)["role"] != "").any()
+        remedy = _LOAD_REMEDY if routed else _KERNEL_REMEDY
+        return Wording("straggler", title, rank, evidence, remedy)
     if _input_excess_ns(case, worst, pauses[place]) > worst.excess_ns.sum() / 2:
         evidence = f"Its host spends {lost}, {input_place(case, place, pauses[place])}.{also}"
         title = f"Rank {rank} is a straggler: slow input pipeline"
