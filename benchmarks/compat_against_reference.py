@@ -1,8 +1,12 @@
-"""The drop-in beside HTA's recorded answers, with the cause of each difference."""
+"""The drop-in beside HTA's recorded answers, with the cause of each difference.
+
+The exit status is 1 if a difference has no known cause.
+"""
 
 import argparse
 import gzip
 import json
+import sys
 import tempfile
 import warnings
 from collections import defaultdict
@@ -52,8 +56,10 @@ class Case:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         for path in self.folder.glob("*.gz"):
             content, events = _read(path)
+            recorded = len(events)
             for name in filter(flaws.__contains__, FLAWS):
                 FLAWS[name].edit(events)
+            content["traceEvents"] += events[recorded:]
             (folder / path.stem).write_bytes(orjson.dumps(content))
         return folder
 
@@ -80,13 +86,15 @@ class Case:
             return []
         flaws = self.flaws(table)
         choices = [list(c) for size in range(len(flaws) + 1) for c in combinations(flaws, size)]
-        answers = [(choice, self.answer(table, choice)) for choice in choices]
-        for choice, ours in answers:
+        answers = []
+        for choice in choices:
+            ours = self.answer(table, choice)
             if not differing(theirs, ours, table):
                 return choice
+            answers.append((choice, ours))
         for choice, ours in answers:
-            for cause in remaining_causes(table, theirs, ours, self.load(choice), self.lost_us):
-                return [*choice, cause]
+            if rest := remaining_causes(table, theirs, ours, self.load(choice), self.lost_us):
+                return [*choice, *rest]
         return [UNTIED]
 
 
@@ -133,7 +141,7 @@ def _launches(t: TraceAnalysis) -> pd.DataFrame:
 
 
 def _path(t: TraceAnalysis, rank: int, reference: pd.DataFrame) -> pd.DataFrame:
-    annotation, instance = reference.fillna({"annotation": ""}).iloc[0, 1:3]
+    annotation, instance = reference.astype({"annotation": str}).iloc[0, 1:3].fillna("")
     graph, _ = t.critical_path_analysis(rank, annotation, int(instance))
     edges = graph.get_critical_path_breakdown().replace({"bound_by": {"": "(dependency)"}})
     totals = edges.groupby("bound_by")["duration"].agg(edges="count", duration_us="sum")
@@ -154,6 +162,7 @@ def main() -> None:
                     found[cause].append(f"{name} ({table})")
     rows = [(cause, len(at), ", ".join(at) if len(at) <= 8 else "") for cause, at in found.items()]
     print_table(["cause of a difference", "tables", "which, if few"], sorted(rows))
+    sys.exit(UNTIED in found)
 
 
 if __name__ == "__main__":

@@ -56,6 +56,38 @@ def _see_only(names: set[str]) -> Callable[[Events], object]:
     return edit
 
 
+def _hide_launches_from_paths(events: Events) -> bool:
+    """A graph's kernels are lost. Other unseen ones stay, as if the launch before had made them."""
+    calls = {e["args"].get("correlation"): e["name"] for e in events if e["cat"] in _CALLS}
+    single = {name for name in calls.values() if "Graph" not in name}
+    changed, last_seen = False, {}
+    for event in sorted(filter(_is_work, events), key=lambda event: event["ts"]):
+        args, stream = event["args"], (event["pid"], event["tid"])
+        name = calls.get(args.get("correlation", -1))
+        if name in _IN_QUEUES:
+            last_seen[stream] = args["correlation"]
+        elif name in single:
+            if stream not in last_seen:  # a launch that no host work leads up to
+                last_seen[stream] = max(filter(None, calls)) + len(last_seen) + 1
+                call = _launch(last_seen[stream])
+                events.append(call | {"ts": event["ts"] - 1, "dur": 1, "pid": -1, "tid": -1})
+            changed, args["correlation"] = True, last_seen[stream]
+    return bool(_see_only(single | _IN_QUEUES)(events)) or changed
+
+
+def _launch_at_first_event(events: Events) -> bool:
+    """HTA marks "no partner" with the index 0, and then takes that event for the launch."""
+    calls = {e["args"].get("correlation") for e in events if e["cat"] in _CALLS}
+    missing = {e["args"].get("correlation", -1) for e in filter(_is_work, events)} - calls - {-1}
+    events += [events[0] | _launch(number) for number in missing]
+    return bool(missing)
+
+
+def _launch(correlation: int) -> dict:
+    call = {"ph": "X", "cat": "cuda_runtime", "name": "cudaLaunchKernel", "dur": 0}
+    return call | {"args": {"correlation": correlation}}
+
+
 def _unlink_first_event(events: Events) -> bool:
     """HTA marks "no partner" with the index 0, so it loses the partner that has this index."""
     first = events[0]
@@ -82,7 +114,9 @@ FLAWS = {
     "waits as busy time": Flaw(_recast("cuda_sync", "gpu_memset"), ("temporal",)),
     "all-reduce as computation": Flaw(_rename(ALL_REDUCE, DISGUISED, "kernel"), _BUSY_TIME),
     "launches missing from statistics": Flaw(_see_only(_IN_LAUNCH_STATS), ("launches",)),
-    "launches missing from queues and paths": Flaw(_see_only(_IN_QUEUES), ("queue", "path")),
+    "launches missing from queues": Flaw(_see_only(_IN_QUEUES), ("queue",)),
+    "launches missing from paths": Flaw(_hide_launches_from_paths, ("path",)),
+    "first event as a launch": Flaw(_launch_at_first_event, ("idle",)),
     "first event unlinked": Flaw(_unlink_first_event, ("queue",)),
     "blocking HIP calls as work": Flaw(_rename("hip", "HIP", *_CALLS), ("path",)),
 }

@@ -3,8 +3,6 @@
 Each of those is checked by what it predicts: which cells may differ, and by how much.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
@@ -24,6 +22,7 @@ TABLES = {
     "path": ("critical_path_analysis.by_bound", ["rank", "bound_by"]),
 }
 _OF_CALLS = ["max (us)", "min (us)", "stddev", "mean (us)"]
+_OF_TOTALS, _MINUS_ONE = "statistics over totals", "durations of -1"
 
 
 def differing(theirs: pd.DataFrame, ours: pd.DataFrame, table: str) -> list[str]:
@@ -36,23 +35,35 @@ def differing(theirs: pd.DataFrame, ours: pd.DataFrame, table: str) -> list[str]
 
 def remaining_causes(
     table: str, theirs: pd.DataFrame, ours: pd.DataFrame, t: TraceAnalysis, lost_us: int
-) -> Iterator[str]:
-    """`lost_us` is the number of device events that HTA's rounding gives a duration of -1."""
+) -> list[str]:
+    """Those that explain the whole difference, or none.
+
+    `lost_us` is the number of device events that HTA's rounding gives a duration of -1.
+    """
     columns = differing(theirs, ours, table)
     if columns == ["rows"]:
-        return
+        return []
     if table == "kernels" and _statistics_are_of_totals(theirs, ours):
+        of_totals = [_OF_TOTALS] * (theirs["name"] == "others").any().item()
         if "sum (us)" not in columns:
-            yield "statistics over totals"
-        columns = ["sum (us)"]
+            return of_totals
+        return [*of_totals, _MINUS_ONE] if _within(theirs, ours, ["sum (us)"], lost_us) else []
     if table == "idle" and _gaps_keep_their_sign(theirs, t):
-        yield "negative gaps"
+        return ["negative gaps"]
     if table == "queue" and _queues_differ_at_ties(theirs, ours, t):
-        yield "order of ties"
+        return ["order of ties"]
     if table == "bandwidth" and _rates_differ_in_residue(theirs, ours):
-        yield "floating-point residue"
-    if lost_us and ((theirs[columns] - ours[columns]).abs() <= lost_us).all(axis=None):
-        yield "durations of -1"
+        return ["floating-point residue"]
+    if table == "bandwidth":  # a copy that ends before it starts gives no point
+        missed = ours["memory_bw_gbps_count"] - theirs["memory_bw_gbps_count"]
+        return [_MINUS_ONE] if 0 < missed.sum() <= lost_us and (missed >= 0).all() else []
+    if table in ("temporal", "types", "idle", "launches", "path"):
+        return [_MINUS_ONE] if _within(theirs, ours, columns, lost_us) else []
+    return []
+
+
+def _within(theirs: pd.DataFrame, ours: pd.DataFrame, columns: list[str], most: int) -> bool:
+    return bool(((theirs[columns] - ours[columns]).abs() <= most).all(axis=None))
 
 
 def _same(theirs: pd.DataFrame, ours: pd.DataFrame, column: str) -> np.ndarray:
@@ -64,6 +75,7 @@ def _statistics_are_of_totals(theirs: pd.DataFrame, ours: pd.DataFrame) -> bool:
     beside_others = others.groupby([theirs["kernel_type"], theirs["rank"]]).transform("any")
     as_total = theirs[["max (us)", "min (us)", "mean (us)"]].eq(theirs["sum (us)"], axis=0)
     same = np.all([_same(theirs, ours, column) for column in _OF_CALLS], axis=0)
+    same |= theirs["min (us)"] == -1
     return bool((same | others | (beside_others & as_total.all(axis=1))).all())
 
 

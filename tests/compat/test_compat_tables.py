@@ -122,6 +122,13 @@ def test_overlapping_kernels_give_no_negative_idle_time(tmp_path):
     assert t.get_idle_time_breakdown(visualize=False)[0]["idle_time"].tolist() == [5, 0]
 
 
+def test_the_host_is_not_blamed_for_work_without_a_launch(tmp_path):
+    work = [kernel("a", 10 * n, 8, correlation=n + 1) for n in range(2)]
+    t = analysis(tmp_path, [operator("aten::mm", 50, 5), *work])
+    totals = t.get_idle_time_breakdown(visualize=False)[0]
+    assert rows(totals[["idle_category", "idle_time"]]) == [["kernel_wait", 2], ["other", 0]]
+
+
 def test_launch_statistics(t):
     table = t.get_cuda_kernel_launch_stats(visualize=False)[0]
     assert list(table) == ["correlation", "cpu_duration", "gpu_duration", "launch_delay"]
