@@ -119,7 +119,7 @@ def main() -> None:
         try:
             found = faults_of(folder, not options.no_plots, counts)
         except hr.InputError as error:
-            return [f"`{folder.name}`", f"not loaded: {error}", "", "", ""]
+            found = [f"{folder.name}: not loaded: {error}"]
         faults.extend(found)
         print(*found, sep="\n", end="\n" * bool(found), file=sys.stderr)
         return [
