@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from hta_replay.archive.feed import Feed
-from hta_replay.archive.pools import Pool
+from hta_replay.archive.pools import Pending, Pool
 from hta_replay.archive.progress import Progress
 from hta_replay.archive.sandbox import Broke, Order
 from hta_replay.archive.shelf import Rows
@@ -44,8 +44,8 @@ class Dispatcher:
     def _results(self, feed: Feed) -> Iterator[Rows]:
         """Also empty ones, several a second."""
         again: deque[Task] = deque()
-        in_flight: dict[Any, Task] = {}
-        finished: SimpleQueue[Any] = SimpleQueue()
+        in_flight: dict[Pending, Task] = {}
+        finished: SimpleQueue[Pending] = SimpleQueue()
         while again or in_flight or not feed.is_spent():
             most = _TASKS_A_SLOT * self.pool.slots()
             while len(in_flight) < most and (task := again.popleft() if again else feed.take()):
@@ -72,13 +72,14 @@ def _settle(task: Task, outcome: bytes | Broke) -> tuple[Rows, list[Task]]:
     if isinstance(outcome, bytes):
         done: Done = pickle.loads(outcome)
         return done.rows, [replace(task, items=items[done.items :])][: len(items) - done.items]
+    # A worker can die of what it did before, or of its neighbours, so a trace gets two tries.
+    died = outcome.cause in ("crash", "out_of_memory")
     if len(items) > 1:
-        at = outcome.item
-        groups = [[item] for item in items] if at is None else [items[:at] + items[at + 1 :]]
-        groups += [] if at is None else [[items[at]]]
-        return {}, [replace(task, items=group) for group in groups]
-    # A worker can die of what it did before, or of its neighbours.
-    if outcome.cause in ("crash", "out_of_memory") and not task.crashes:
+        if (at := outcome.item) is None:
+            return {}, [replace(task, items=[item]) for item in items]
+        suspect = replace(task, items=[items[at]], crashes=int(died))
+        return {}, [replace(task, items=items[:at] + items[at + 1 :]), suspect]
+    if died and not task.crashes:
         return {}, [replace(task, crashes=1)]
     return failure_rows(items[0], task.settings, outcome.cause, outcome.error), []
 

@@ -1,10 +1,11 @@
 """Where tasks run: on this machine, or on a Dask cluster."""
 
+import asyncio
 import time
 from collections.abc import Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from hta_replay.archive.sandbox import Broke, Order, Sandboxes, run_on_dask_worker
 from hta_replay.errors import InputError
@@ -12,13 +13,17 @@ from hta_replay.trace.stored import cause_of
 
 _CONNECT_SECONDS = 10
 _RECOUNT_SECONDS = 2
+# Members of a compressed tar travel in their tasks, and Dask's advice against that can't be taken.
+_NO_SIZE_WARNING = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
+
+Pending = Future[bytes | Broke]
 
 
 class Pool(Protocol):
-    def submit(self, order: Order) -> Any:
-        """A future."""
+    def submit(self, order: Order) -> Pending: ...
 
-    def outcome(self, future: Any) -> bytes | Broke: ...
+    def outcome(self, future: Pending) -> bytes | Broke:
+        """Of one that is done. Never waits."""
 
     def slots(self) -> int:
         """How many tasks can run at once, now."""
@@ -43,12 +48,11 @@ class _Local:
         self._threads = ThreadPoolExecutor(self._workers)
         self._sandboxes = Sandboxes()
 
-    def submit(self, order: Order) -> Any:
+    def submit(self, order: Order) -> Pending:
         return self._threads.submit(self._sandboxes.run, order)
 
-    def outcome(self, future: Any) -> bytes | Broke:
-        outcome: bytes | Broke = future.result()
-        return outcome
+    def outcome(self, future: Pending) -> bytes | Broke:
+        return future.result()
 
     def slots(self) -> int:
         return self._workers
@@ -75,20 +79,26 @@ class _Cluster:
                 "Give the address that `dask scheduler` prints."
             ) from error
 
-    def submit(self, order: Order) -> Any:
-        with self._connected():
-            return self._client.submit(run_on_dask_worker, order, pure=False)
+    def submit(self, order: Order) -> Pending:
+        """Dask calls a task done while its result is still on a worker, which may die with it.
 
-    def outcome(self, future: Any) -> bytes | Broke:
+        Fetching then waits until the task has run again, so it is done in the background.
+        """
+        import dask
+
+        with self._connected(), dask.config.set(_NO_SIZE_WARNING):
+            on_worker = self._client.submit(run_on_dask_worker, order, pure=False)
+            fetch = self._client.gather(on_worker, asynchronous=True)
+            return asyncio.run_coroutine_threadsafe(fetch, self._client.loop.asyncio_loop)
+
+    def outcome(self, future: Pending) -> bytes | Broke:
         from distributed import KilledWorker
 
         try:
             with self._connected():
-                outcome: bytes | Broke = future.result()
+                return future.result()
         except KilledWorker:
             return Broke("crash", "several Dask workers died while they ran it.")
-        future.release()
-        return outcome
 
     def slots(self) -> int:
         if time.monotonic() > self._recount_at:
