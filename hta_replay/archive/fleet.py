@@ -118,7 +118,7 @@ def _summed(traces: StoredTable, steps: StoredTable, findings: StoredTable, top:
         failures=failures,
         buckets=tables.buckets(cells),
         inflated=inflated,
-        warnings=tuple(_notices(cells)),
+        warnings=tuple(_notices(cells, step_count)),
     )
 
 
@@ -132,7 +132,7 @@ def _count(cells: pd.DataFrame, flag: str) -> int:
     return int(cells["traces"][cells[flag]].sum())
 
 
-def _notices(cells: pd.DataFrame) -> Iterator[str]:
+def _notices(cells: pd.DataFrame, step_count: int) -> Iterator[str]:
     hours, long_hours = cells["gpu_hours"].sum(), cells["gpu_hours"][cells["long"]].sum()
     if long_hours > _SUSPECT_SHARE * hours:
         yield (
@@ -154,6 +154,16 @@ def _notices(cells: pd.DataFrame) -> Iterator[str]:
         yield (
             f"For {count_of(count, 'saved trace')} that lost events before saving, "
             "the figures before cleaning are those after it."
+        )
+    if count := _count(cells, "raw_capped"):
+        yield (
+            f"For {count_of(count, 'trace')} of 126 years or more, the figures before cleaning "
+            "are lower bounds: no time is read as longer than that."
+        )
+    if (lacking := int(cells["steps"].sum()) - step_count) > 0:
+        yield (
+            f"The table `steps` lacks {count_of(lacking, 'step')} of its traces, so the iteration "
+            "times are those of the rest. A rerun of `batch` names a file that is missing."
         )
     if count := _count(cells, "undated"):
         yield (

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from hta_replay.archive.fleet_source import StoredTable
 from hta_replay.archive.fleet_sums import JobSums, Sums, largest, summed
 from hta_replay.archive.schema import TRACES
+from hta_replay.trace.values import SATURATED_NS
 
 HOUR_US = 3600e6
 _DAY_US = 24 * HOUR_US
@@ -32,9 +33,10 @@ PARTS = {"compute": "compute_us", "comm": "exposed_comm_us", "io": "memory_us", 
 DROPPED = [name for name in TRACES.names if name.startswith("dropped_")]
 
 _TEXTS = ["status", "cause", "basis", "device", "analysis_version", "settings"]
-_FIGURES = ["gpu_hours", "raw_gpu_hours", *PARTS.values(), *DROPPED]
+_FIGURES = ["gpu_hours", "raw_gpu_hours", "steps", *PARTS.values(), *DROPPED]
 _OTHERS = ["job", "run", "start_time", "modified", "duration_us", "raw_duration_us"]
-_KEYS = [*_TEXTS, "day", "bucket", "undated", "long", "ungrouped", "cleaned", "raw_unknown"]
+_FLAGS = ["undated", "long", "ungrouped", "cleaned", "raw_unknown", "raw_capped"]
+_KEYS = [*_TEXTS, "day", "bucket", *_FLAGS]
 
 
 class Scan(NamedTuple):
@@ -80,6 +82,7 @@ def _cells(batch: pa.Table) -> pa.Table:
         **{name: batch[name] for name in (*_TEXTS, *_FIGURES, "row")},
         "raw_gpu_hours": pc.coalesce(batch["raw_gpu_hours"], batch["gpu_hours"]),
         "raw_unknown": batch["raw_duration_us"].is_null(),
+        "raw_capped": raw_us >= SATURATED_NS / 1000,
         "day": pc.floor(pc.divide(when_us.cast(pa.float64(), safe=False), _DAY_US)),
         "bucket": np.searchsorted(list(BUCKETS.values()), raw_us),  # past the last if unknown
         "undated": batch["start_time"].is_null(),

@@ -12,7 +12,6 @@ from hta_replay.archive.location import PART_NAME, Location
 from hta_replay.archive.schema import TABLES
 from hta_replay.arrays import Ints
 from hta_replay.errors import InputError
-from hta_replay.trace.stored import cause_of
 
 _ROWS_AT_ONCE = 1 << 17
 _STAMPS = ("size", "mtime", "ETag", "LastModified", "created")  # whichever the store has
@@ -90,11 +89,7 @@ class StoredTable:
         except MemoryError:
             raise
         except Exception as error:  # every store's client has classes of its own
-            cause = cause_of(error)[:200].strip()
-            raise InputError(
-                f"{location.label}/{path}: can't be read ({cause}). If it is damaged, delete the "
-                "files with its number from all tables, and `batch` will make their rows again."
-            ) from error
+            raise location.unreadable(path, error) from error
 
     def _check_columns(self, stored: pa.Schema, columns: Sequence[str]) -> None:
         for name in columns:

@@ -17,6 +17,9 @@ from hta_replay.trace.stores import local_path, open_url, shown
 
 PART_NAME = re.compile(r"part-(\d{6,})\.parquet")
 LOCK, STAGING = "_lock", "_staging"
+HOW_TO_MEND = (
+    "delete the files with its number from all tables, and `batch` will make their rows again."
+)
 
 
 class Location:
@@ -68,12 +71,17 @@ class Location:
         name = part_path(table, number)
         try:
             with self.fs.open(self.path(name), "rb") as file:
-                yield pq.ParquetFile(file, read_dictionary=list(coded))
-        except pa.ArrowInvalid as error:
-            raise InputError(
-                f"{self.label}/{name}: is damaged ({cause_of(error)}). Delete the files with its "
-                "number from all tables, and `batch` will make their rows again."
-            ) from error
+                yield pq.ParquetFile(
+                    file, read_dictionary=list(coded), page_checksum_verification=True
+                )
+        except (pa.ArrowInvalid, OSError) as error:  # a wrong checksum is the second
+            raise self.unreadable(name, error) from error
+
+    def unreadable(self, name: str, error: Exception) -> InputError:
+        cause = cause_of(error)[:200].strip()
+        return InputError(
+            f"{self.label}/{name}: can't be read ({cause}). If it is damaged, {HOW_TO_MEND}"
+        )
 
     def write(self, name: str, content: bytes | memoryview) -> None:
         """To last through a power cut."""

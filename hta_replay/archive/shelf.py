@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hta_replay.archive.journal import Journal
+from hta_replay.archive.location import HOW_TO_MEND
 from hta_replay.archive.schema import TABLES, part_path
 from hta_replay.arrays import Ints
+from hta_replay.errors import InputError
 
 Rows = dict[str, pa.Table]  # by table
 
@@ -35,6 +37,11 @@ class Shelf:
             for number in sizes.keys() - self.numbers:  # someone deleted that part of the head
                 self._location.remove(part_path(table, number))
                 del sizes[number]
+            if table not in optional and (lost := self.numbers - sizes.keys()):
+                raise InputError(
+                    f"{self._location.label}/{part_path(table, min(lost))}: is missing. "
+                    f"Put it back, or {HOW_TO_MEND}"
+                )
 
     @property
     def numbers(self) -> list[int]:
@@ -87,7 +94,9 @@ class Shelf:
     def _file(self, table: str, number: int, pieces: Iterator[pa.Table]) -> tuple[str, memoryview]:
         schema, sink = schema_in_memory(table), pa.BufferOutputStream()
         # Without Arrow's schema in the file, coded columns read back as plain text.
-        with pq.ParquetWriter(sink, schema, compression="zstd", store_schema=False) as writer:
+        with pq.ParquetWriter(
+            sink, schema, compression="zstd", store_schema=False, write_page_checksum=True
+        ) as writer:
             group: list[pa.Table] = []
             for piece in chain(pieces, [None]):
                 group += [] if piece is None else [piece.cast(schema)]

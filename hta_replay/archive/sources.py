@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from hta_replay.trace.stores import local_path, open_store, shown
 from hta_replay.trace.walk import Search, look_up, standard_input
 
 SUFFIXES = (".json", ".json.gz", ".json.zst", ".json.bz2", ".json.xz")
-# Taken only by name or by a glob: beside its JSON files, a saved trace would count twice.
+# Taken only by a source that ends so: beside its JSON files, a saved trace would count twice.
 _SAVED = ".parquet"
 
 _LONGEST_LINE = 1 << 16
@@ -52,7 +52,8 @@ class Sources:
             if next(self._files([source], lambda _: True), None) is None:
                 more = "; a tar or zip must be named" if self.closed_archives else ""
                 empty = (
-                    f"{shown(name)}: holds no trace. Looked for {', '.join(SUFFIXES)} files{more}."
+                    f"{shown(name)}: holds no trace. Looked for {', '.join(SUFFIXES)} files{more}. "
+                    f"Saved traces need a glob that ends in {_SAVED}."
                 )
                 raise InputError(self.faults[0] if self.faults else empty)
 
@@ -61,29 +62,37 @@ class Sources:
     ) -> Iterator[TraceFile]:
         self.faults, self.closed_archives = [], 0
 
-        def is_wanted(file: TraceFile) -> bool:
+        def is_wanted(suffixes: tuple[str, ...], file: TraceFile) -> bool:
             name = file.path.name
             if name.lower().endswith(archives.SUFFIXES) and not file.named:
                 self.closed_archives += 1
                 return False
             of_a_dataset = name in (MARKER_FILE, JOURNAL_FILE) or PART_NAME.fullmatch(name)
-            is_trace = file.named or name.lower().endswith((*SUFFIXES, _SAVED))
+            is_trace = file.named or name.lower().endswith(suffixes)
             return is_trace and not of_a_dataset and wanted(self._real(file))
 
-        suffixes = (*SUFFIXES, *archives.SUFFIXES)
-        search = Search(suffixes, hidden=True, wanted=is_wanted, on_fault=self._note)
+        def search(source: str, file: TraceFile | None = None) -> Iterator[TraceFile]:
+            """`file` is what `source` names, if that is known."""
+            saved = [_SAVED] if source.lower().endswith(_SAVED) else []
+            own = partial(is_wanted, (*SUFFIXES, *saved))
+            suffixes = (*SUFFIXES, *archives.SUFFIXES)
+            walk = Search(suffixes, hidden=True, wanted=own, on_fault=self._note)
+            return filter(own, [file]) if file else walk.files(source)
+
         for source in sources:
-            found = search.files(source) if isinstance(source, str) else self._of(source, search)
+            found = search(source) if isinstance(source, str) else self._of(source, search)
             yield from map(self._real, found)
 
-    def _of(self, list_file: TraceFile, search: Search) -> Iterator[TraceFile]:
+    def _of(
+        self, list_file: TraceFile, search: Callable[[str, TraceFile | None], Iterator[TraceFile]]
+    ) -> Iterator[TraceFile]:
         lines = (_beside(line, list_file) for line in _lines(list_file))
         with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
             while page := list(islice(lines, 8 * _LOOK_UPS_AT_ONCE)):
                 look = map if local_path(page[0]) else pool.map
                 for line, file in zip(page, look(_listed_trace, page), strict=True):
                     try:
-                        yield from filter(search.wanted, [file]) if file else search.files(line)
+                        yield from search(line, file)
                     except InputError as error:
                         self._note(error)
 

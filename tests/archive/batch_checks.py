@@ -1,7 +1,6 @@
 """What the tests of `batch` share."""
 
 import time
-from types import SimpleNamespace
 
 import duckdb
 import pandas as pd
@@ -47,7 +46,7 @@ def by_name(out, column):
 
 def assert_sound(out, traces):
     """For traces of `write_rank`: each is there once, and so are its rows and no others."""
-    with duckdb.connect() as db:
+    with duckdb.cursor() as db:
         rows = db.sql(f"select trace_id, status from '{out}/traces/*.parquet'").fetchall()
         assert len(rows) == len({key for key, _ in rows}) == traces
         ok = [key for key, status in rows if status == "ok"]
@@ -64,10 +63,15 @@ def wait_for(condition, seconds=120):
     return value
 
 
+class _DeafPipe:
+    def send(self, message):
+        pass
+
+
 @pytest.fixture
 def in_process(monkeypatch):
     """Spares a worker's start, where no test of isolation needs one."""
-    pipe = SimpleNamespace(send=lambda _: None)
+    pipe = _DeafPipe()
     monkeypatch.setattr(
         sandbox.Sandboxes, "run", lambda _, order: worker._outcome(order.task, pipe)
     )

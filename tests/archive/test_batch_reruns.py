@@ -3,14 +3,16 @@
 import errno
 import json
 import shutil
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import hta_replay as hr
-from hta_replay.archive import ledger
+from hta_replay.archive import ledger, worker
 from hta_replay.archive.journal import open_for_writing
 from hta_replay.archive.location import Location
 from hta_replay.cli import main
@@ -115,6 +117,9 @@ def test_rows_of_vanished_traces_stay_until_they_are_pruned(source, out):
 @pytest.mark.parametrize("fault", ["kill", "full disk", "Ctrl-C"])
 def test_a_run_may_end_at_any_change_to_the_disk(source, tmp_path, monkeypatch, fault):
     monkeypatch.setattr("hta_replay.archive.shelf._FULL_BYTES", 1)
+    # Every round has the same task, and no power is cut.
+    monkeypatch.setattr(worker, "_outcome", cache(worker._outcome))
+    monkeypatch.setattr("os.fsync", lambda _: None)
     hr.batch(source, before := tmp_path / "before")
     write_rank(source / "a/arank1.json", rank=1, world_size=2, gemm_us=500)
     full = OSError(errno.ENOSPC, "No space left on device")
@@ -143,13 +148,14 @@ def test_a_run_may_end_at_any_change_to_the_disk(source, tmp_path, monkeypatch, 
             except (KeyboardInterrupt, hr.InputError):
                 pass
         for own in "traces", "steps":
-            assert table(out, own)["trace_id"].is_unique
+            keys = pq.read_table(out / own, columns=["trace_id"])["trace_id"]
+            assert len(keys.unique()) == len(keys)
         if fault != "kill":
             assert_sound(out, 4)
         hr.batch(source, out)
         assert_sound(out, 4)
-        rows = table(out)
-        assert (rows["span_us"].sum(), rows["run"].tolist()) == (670, [0] * 4)
+        rows = pq.read_table(out / "traces", columns=["span_us", "run"]).to_pydict()
+        assert (sum(rows["span_us"]), rows["run"]) == (670, [0] * 4)
     assert last >= 20
 
 
@@ -159,14 +165,27 @@ def test_a_second_run_is_refused(source, out):
     assert counts(hr.batch(source, out)) == (4, 0, 0)
 
 
-def test_a_damaged_part_is_named_and_can_be_made_again(source, out):
+def test_a_damaged_or_missing_part_is_named_and_can_be_made_again(source, out):
     hr.batch(source, out)
+    part = out / "steps/part-000000.parquet"
+    column, stored = pq.read_metadata(part).row_group(0).column(3), bytearray(part.read_bytes())
+    stored[column.data_page_offset - 1] ^= 1  # a bit of the durations
+    part.write_bytes(stored)
+    write_rank(source / "new.json")
+    for read in hr.fleet, partial(hr.batch, source):
+        with pytest.raises(hr.InputError, match=r"steps/part-000000\.parquet: can't be read"):
+            read(out)
+    part.unlink()
+    assert "`steps` lacks 4 steps" in hr.fleet(out).warnings[0]
+    with pytest.raises(hr.InputError, match=r"steps/part-000000\.parquet: is missing"):
+        hr.batch(source, out)
+    part.write_bytes(stored)
     (part := out / "traces/part-000000.parquet").write_bytes(b"PAR1")
-    with pytest.raises(hr.InputError, match=r"part-000000\.parquet: is damaged"):
+    with pytest.raises(hr.InputError, match=r"traces/part-000000\.parquet: can't be read"):
         hr.batch(source, out)
     part.unlink()
     hr.batch(source, out)
-    assert_sound(out, 4)
+    assert_sound(out, 5)
 
 
 def test_what_cannot_be_used_is_refused_before_anything_is_written(source, out):

@@ -135,7 +135,9 @@ def test_a_trace_without_the_step_pattern_keeps_its_figures(tmp_path):
 def test_a_saved_trace_counts_only_by_name(tmp_path):
     hr.load(write_job(tmp_path / "in")).save(saved := tmp_path / "in/job.parquet")
     assert counts(hr.batch(tmp_path / "in", tmp_path / "json")) == (2, 0, 0)
+    assert counts(hr.batch(tmp_path / "in/*", tmp_path / "json")) == (0, 0, 2)
     assert counts(hr.batch(saved, tmp_path / "saved")) == (1, 0, 0)
+    assert counts(hr.batch(tmp_path / "in/*.parquet", tmp_path / "saved")) == (0, 0, 1)
     assert table(tmp_path / "saved")["span_us"].tolist() == [100]
 
 

@@ -15,6 +15,7 @@ import hta_replay as hr
 from benchmarks.fleet_rows import CENTURY_US, write_dataset
 from hta_replay.archive import fleet_source, fleet_sums, schema
 from hta_replay.archive.fleet_percentiles import percentiles
+from tests.archive.batch_checks import in_process  # noqa: F401
 from tests.archive.fleet_datasets import HOUR_US, analyzed, day, failed, write
 from tests.builders import kernel, step, write_trace
 
@@ -113,6 +114,7 @@ def test_a_saved_trace_counts_with_its_cleaned_figures(tmp_path):
     ("row", "message"),
     [
         (analyzed(compute=3 * 86_400), "from 1 trace of over an hour after cleaning"),
+        (analyzed(raw_duration_us=4e15), "1 trace of 126 years or more"),
         (analyzed(settings="{}"), "analyzed in 2 ways"),
         (analyzed(run=None), "has not run to its end"),
         (analyzed(start_time=None, modified=day(1)), "1 trace whose clock gives no date"),
@@ -215,6 +217,7 @@ def test_a_file_that_is_replaced_meanwhile_gives_no_job_another_s_name(tmp_path,
     assert hr.fleet(tmp_path).jobs[["job", "gpu_hours"]].to_numpy().tolist() == [["/newer", 0.5]]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_the_totals_of_a_batch_are_those_of_analyze(tmp_path):
     source = tmp_path / "logs"
     sound = [step(1, 10, 900), kernel("gemm", 20, 500), kernel("nccl_all_reduce", 600, 300)]
