@@ -1,8 +1,9 @@
-"""The speed, scaling and memory of `batch`, and from them the cost of a large fleet's month.
+"""The speed, scaling and memory of `batch` and `fleet`, and the cost of a large fleet's month.
 
-    python -m benchmarks.batch [--traces 10000] [--price 0.05] [--dask]
+    python -m benchmarks.batch [--traces 10000] [--rows 10000000] [--price 0.05]
 
 The small traces are copies of the synthetic sample, in jobs of four ranks. Needs two cores.
+A cluster's own start is not timed, and its workers' CPU time is not counted.
 """
 
 import argparse
@@ -20,14 +21,16 @@ from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
-from benchmarks.harness import ROOT, SHARED, print_table
+from benchmarks.fleet_scale import generate
+from benchmarks.harness import HTA_REPLAY, ROOT, SHARED, measure, print_table
 
 TRACES_A_MONTH, HOURS_A_MONTH = 89e6, 30 * 24
-# `ru_maxrss` of a child would count its workers too.
+# `ru_maxrss` would count the driver's workers or, from inside, this process.
 DRIVER = """
-import atexit, resource, sys
+import atexit, pathlib, sys, time
 from hta_replay.cli import main
-atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=sys.stderr))
+peak_kb = lambda: pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+atexit.register(lambda: print("\\nused", time.process_time(), peak_kb(), file=sys.stderr))
 main()
 """
 
@@ -36,11 +39,23 @@ class Result(NamedTuple):
     traces: int
     wall_s: float
     cpu_s: float
+    driver_cpu_s: float
     driver_mb: float
 
     @property
     def rate(self) -> float:
         return self.traces / self.wall_s
+
+
+class Goal(NamedTuple):
+    name: str
+    measured: float
+    target: int
+    at_least: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        return self.measured >= self.target if self.at_least else self.measured <= self.target
 
 
 def start(cores: Sequence[int], *command: object, **more) -> subprocess.Popen:
@@ -61,15 +76,16 @@ def at_once(*runs: tuple[Sequence[int], Path, Path, Sequence[object]]) -> Result
         )
         for cores, source, out, flags in runs
     ]
-    traces, peak_kb = 0, 0
+    traces, driver_cpu_s, peak_kb = 0, 0.0, 0
     for driver in drivers:
         text, log = driver.communicate()
         if driver.returncode:
             raise SystemExit(log)
         traces += sum(json.loads(text)[key] for key in ("analyzed", "skipped"))
-        peak_kb = max(peak_kb, int(log.split()[-1]))
+        own_s, own_kb = log.rpartition("\nused")[2].split()[:2]
+        driver_cpu_s, peak_kb = driver_cpu_s + float(own_s), max(peak_kb, int(own_kb))
     cpu_s = sum(os.times()[2:4]) - sum(before[2:4])
-    return Result(traces, time.perf_counter() - began, cpu_s, peak_kb * 1024 / 1e6)
+    return Result(traces, time.perf_counter() - began, cpu_s, driver_cpu_s, peak_kb * 1024 / 1e6)
 
 
 @contextmanager
@@ -91,6 +107,30 @@ def cluster(cores: Sequence[int], folder: Path) -> Iterator[str]:
         yield address
 
 
+def print_runs(runs: dict[str, Result], traces: int) -> None:
+    header = (f"{traces:,} small traces", "wall s", "CPU s", "a second", "driver's CPU s", "its MB")
+    figures = {
+        name: (run.wall_s, run.cpu_s, run.rate, run.driver_cpu_s, run.driver_mb)
+        for name, run in runs.items()
+    }
+    print_table(header, ((name, *(f"{x:,.1f}" for x in own)) for name, own in figures.items()))
+
+
+def print_goals(goals: Sequence[Goal]) -> None:
+    print_table(
+        ("goal", "measured", "target", "met"),
+        (
+            (
+                goal.name,
+                f"{goal.measured:,.1f}",
+                f"{goal.target:,} or {'more' if goal.at_least else 'less'}",
+                "yes" if goal.is_met else "NO",
+            )
+            for goal in goals
+        ),
+    )
+
+
 def print_costs(runs: dict[str, tuple[Result, Path]], efficiency: float, price: float) -> None:
     rows = []
     for name, (result, out) in runs.items():
@@ -107,69 +147,73 @@ def print_costs(runs: dict[str, tuple[Result, Path]], efficiency: float, price: 
             f"{stored * TRACES_A_MONTH / 1e9:,.0f} GB" if name != "small" else "-",  # copies
         )
         rows.append((name, *figures))
-    print(f"89 million traces a month, at {efficiency:.0%} efficiency and ${price} a core-hour:\n")
+    print(
+        f"89 million traces a month, at {efficiency:.0%} efficiency and ${price} a core-hour, "
+        "without --replay, storage or transfer:\n"
+    )
     header = ("traces", "events each", "a second a core", "core-hours", "cores to keep up")
     print_table((*header, "cores to redo it in a day", "cost", "dataset"), rows)
+
+
+def fleet_goals(folder: Path, rows: int) -> list[Goal]:
+    generate(folder, rows, rows // 8)
+    run = measure([*HTA_REPLAY, "fleet", folder, "--json"])
+    name = f"fleet over {json.loads(run.stdout)['traces']:,} generated rows"
+    return [Goal(f"{name}, wall s", run.wall_s, 20), Goal(f"{name}, MB", run.peak_mb, 2000)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=int, default=10_000)
+    parser.add_argument("--rows", type=int, default=10_000_000, help="for fleet")
     parser.add_argument("--price", type=float, default=0.05, help="dollars a core-hour")
-    parser.add_argument("--dask", action="store_true", help="also on a cluster of two workers")
+    parser.add_argument("--no-dask", action="store_true", help="without a cluster of two workers")
     parser.add_argument("--no-real", action="store_true", help="without the real traces")
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))[-2:]
+    if len(cores := sorted(os.sched_getaffinity(0))[-2:]) < 2:
+        raise SystemExit("This benchmark needs two cores.")
     one, two = ["--workers", 1], ["--workers", 2]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        of_fleet = fleet_goals(folder / "generated", args.rows)
         source = folder / "in"
         for job in range(args.traces // 4):
             shutil.copytree(ROOT / "sample_traces/synthetic_ddp", source / f"{job % 2}/{job}")
         single = at_once((cores[:1], source, folder / "single", one))
         rerun = at_once((cores[:1], source, folder / "single", one))
         apart = at_once(*(([cores[n]], source / f"{n}", folder / f"half{n}", one) for n in (0, 1)))
-        together = {"two workers": at_once((cores, source, folder / "both", two))}
-        if args.dask:
+        together = {"two local workers": at_once((cores, source, folder / "both", two))}
+        if not args.no_dask:
             with cluster(cores, folder) as address:
                 run = cores, source, folder / "dask", ["--scheduler", address]
                 together["two Dask workers"] = at_once(run)
-        rows = [
-            ("one worker and the driver, on one core", single, f"{single.rate:.0f}/s (50 or more)"),
-            ("a rerun with nothing to do", rerun, f"{rerun.wall_s:.1f} s (5 or less)"),
-            ("two independent runs, a half each", apart, ""),
-            *(
-                (label, result, f"{result.rate / apart.rate:.0%} of that (85% or more)")
-                for label, result in together.items()
-            ),
-        ]
-        print_table(
-            (
-                f"{single.traces:,} traces",
-                "wall s",
-                "CPU s",
-                "a second",
-                "driver MB",
-                "result (target)",
-            ),
+        runs = {
+            "one worker and the driver, on one core": single,
+            "a rerun with nothing to do": rerun,
+            "two independent runs, a half each": apart,
+            **together,
+        }
+        print_runs(runs, single.traces)
+        shares = {label: result.rate / apart.rate for label, result in together.items()}
+        print_goals(
             [
-                (
-                    label,
-                    f"{r.wall_s:.1f}",
-                    f"{r.cpu_s:.1f}",
-                    f"{r.rate:,.0f}",
-                    f"{r.driver_mb:.0f}",
-                    note,
-                )
-                for label, r, note in rows
-            ],
+                *(
+                    Goal(f"{label}, % of two independent runs' rate", 100 * share, 85, True)
+                    for label, share in shares.items()
+                ),
+                Goal("small traces a second a core", single.rate, 50, True),
+                Goal("the driver's peak, MB", max(run.driver_mb for run in runs.values()), 500),
+                Goal("a rerun with nothing to do, wall s", rerun.wall_s, 5),
+                *of_fleet,
+            ]
         )
-        runs = {"small": (single, folder / "single")}
+        kinds = {"small": (single, folder / "single")}
         if not args.no_real and (SHARED / "traces").is_dir():
             real = folder / "real"
-            runs["real"] = at_once((cores[:1], SHARED / "traces", real, one)), real
-        efficiency = min(1, *(result.rate / apart.rate for result in together.values()))
-        print_costs(runs, efficiency, args.price)
+            kinds["real"] = at_once((cores[:1], SHARED / "traces", real, one)), real
+        print_costs(kinds, min(1, *shares.values()), args.price)
+        most = min(run.traces / run.driver_cpu_s for run in together.values())
+        print(f"One driver's CPU time, start-up included, allows {most:,.0f} traces a second.")
 
 
 if __name__ == "__main__":

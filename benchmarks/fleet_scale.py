@@ -38,6 +38,12 @@ def _write(*args: object) -> None:
     write_dataset(*args)
 
 
+def generate(folder: Path, *shape: object) -> None:
+    """In another process, as a child's peak memory starts at its parent's."""
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(_write, folder, *shape).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
@@ -49,10 +55,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch, "dataset")
         if not folder.exists():
-            # Elsewhere, as a child's peak memory starts at its parent's.
-            with ProcessPoolExecutor(1) as pool:
-                shape = args.rows, args.jobs or args.rows // 8, args.rows_a_file, args.scattered
-                pool.submit(_write, folder, *shape).result()
+            jobs = args.jobs or args.rows // 8
+            generate(folder, args.rows, jobs, args.rows_a_file, args.scattered)
         ours = measure([*HTA_REPLAY, "fleet", folder, "--json"])
         peer = measure([sys.executable, "-c", _IN_DUCKDB, folder, scratch])
     summary = json.loads(ours.stdout)
