@@ -144,6 +144,12 @@ def test_a_guess_that_is_too_slow_is_raised_to_what_the_trace_shows(tmp_path):
     assert fit["of_model_pct"] == pytest.approx(100, abs=1)
 
 
+def test_a_guess_stays_where_faster_links_would_explain_nothing(shared):
+    fits = hr.sweep(hr.load(shared / "traces/tracelens/b200_eager")).attrs["calibration"]
+    assert fits[0]["of_model_pct"] > 200  # multimem, which beats NCCL's rate for each channel
+    assert fits[0]["recorded_on"] == "dgx-b200"
+
+
 def test_one_slow_link_slows_the_whole_ring(four_ranks):
     truth = blocking_job(bus_gb_per_s=150 / 4).simulate().step_us
     assert step_us(hr.replay(four_ranks, slow_links={2: 0.25})) == pytest.approx(truth, rel=1e-3)

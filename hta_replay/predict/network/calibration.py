@@ -22,6 +22,7 @@ from hta_replay.predict.network.prices import LOCAL, MOST_RANKS, NETWORK, Prices
 Spec = str | os.PathLike[str]
 
 _LEAST_LIKELY_STRETCH = 0.7
+_LEAST_GAIN = 1.05
 _SPEED_OPTIONS = ("nvlink_gbit", "nic_gbit")  # by scope
 _WIDEST_PORT = 64
 _BEST_SHARE = 0.9  # the quantile of speed that shows what one transfer can do
@@ -71,7 +72,10 @@ def calibrate(
     gbit = np.array([PRESETS[name].nvlink_gbit, PRESETS[name].nic_gbit]) / fitted.stretch
     speeds = [f"{_SPEED_OPTIONS[scope]}={gbit[scope]:.4g}" for scope in np.flatnonzero(full)]
     spec = f"{name}:{','.join(filter(None, [options, *speeds]))}"
-    return _calibrate(run, batches, spec, True, fit_to)
+    raised = _calibrate(run, batches, spec, True, fit_to)
+    # Where NCCL's own limits set the model's time, faster links explain nothing.
+    helps = on_gloo(run) or (raised.stretch[full] > _LEAST_GAIN * fitted.stretch[full]).any()
+    return raised if helps else fitted
 
 
 def fabric_for(spec: Spec, batches: list[Batch], world_size: int) -> Fabric:
