@@ -51,7 +51,7 @@ def about_run(scenario: Scenario, what_if: WhatIf) -> Iterator[str]:
     if what_if.fabric:
         yield from scenario.target.fabric.notices
     if not what_if.changes_nothing:
-        yield from _about_unexplained(job)
+        yield from about_unexplained(job)
         yield from _about_unseen_stages(job)
     if job.graph.unknown_waits and (scenario.transfers.ratio > 1).any():
         yield (
@@ -115,7 +115,7 @@ def _about_unseen_stages(job: Job) -> Iterator[str]:
         )
 
 
-def _about_unexplained(job: Job) -> Iterator[str]:
+def about_unexplained(job: Job) -> Iterator[str]:
     graph = job.graph
     length = (graph.start_ns + graph.duration_ns).max(initial=1) * len(graph.processes)
     share = graph.unexplained_ns.sum() / length

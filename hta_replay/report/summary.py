@@ -37,10 +37,11 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
     ranks = rank_summaries(trace)
     collectives = collective_totals(runs).head(_LONGEST_LISTED)
     check, findings = _replayed(trace, runs) if replay else (None, [])
+    cautions = check.pop("warnings") if check else []
     summary = {
         "schema": SCHEMA,
         "gpu_hours": gpu_hours(trace),
-        "warnings": list(dict.fromkeys([*trace.warnings, *matching_notices(runs)])),
+        "warnings": list(dict.fromkeys([*trace.warnings, *matching_notices(runs), *cautions])),
         "ranks": ranks,
         "kernels": _records(kernel_totals(trace).head(_LONGEST_LISTED)),
         "collectives": _records(collectives.astype({"size_bytes": "Int64"})),

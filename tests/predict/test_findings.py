@@ -37,3 +37,8 @@ def test_real_findings_together_save_less_than_a_step(shared, folder):
     savings = [found["saves_pct"] for found in findings]
     assert savings == sorted(savings, reverse=True)
     assert 0 < sum(savings) < 100
+
+
+def test_a_device_idle_for_no_known_cause_is_not_passed_as_healthy(shared):
+    summary = hr.analyze(hr.load(shared / "traces/tracelens/sglang_decode"))
+    assert any("no cause in the trace make up 98%" in text for text in summary["warnings"])
