@@ -7,7 +7,9 @@ from hta_replay.predict.host_time import warp_of
 from hta_replay.predict.job import Job
 from hta_replay.predict.planning import Times
 from hta_replay.predict.scenario import Scenario
+from hta_replay.predict.timeline import move_events
 from hta_replay.trace.links import device_work, step_marks
+from hta_replay.trace.steps import lone_step
 
 
 def has_steps(job: Job) -> bool:
@@ -23,6 +25,12 @@ def steps_ns(scenario: Scenario, times: Times) -> list[Floats]:
     for place in np.flatnonzero(scenario.present).tolist():
         events, tasks, steps = run.processes[place], graph.processes[place], marks[place]
         main = [work for work in scenario.threads[place] if work.thread == tasks.main_thread]
+        if lone_step(events):
+            start, duration = events.start.copy(), events.duration.copy()
+            shifts = times.start_ns - graph.start_ns, end_shift
+            move_events(events, tasks, scenario.threads[place], shifts, start, duration)
+            lengths.append(duration[steps].astype(np.float64))
+            continue
         if any(map(len, marks)):
             start, end = events.start[steps], events.end(steps)
             for warp in (warp_of(work, end_shift[work.cut_task]) for work in main):

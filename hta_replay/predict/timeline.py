@@ -9,6 +9,7 @@ from hta_replay.graph.model import ProcessTasks
 from hta_replay.predict.host_time import ThreadWork, Warp, warp_of
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.model import ProcessEvents
+from hta_replay.trace.steps import refit_lone_step
 
 _ROWS_AT_ONCE = 1 << 18  # bounds the temporary arrays
 
@@ -42,6 +43,7 @@ def move_events(
     duration[tasks.item_row] = np.maximum(
         events.duration[tasks.item_row] + item_end - item_start, 0
     )
+    refit_lone_step(events, start, duration)
 
     # An annotation on a stream lies over that stream's work.
     annotations = events.of_kind(Kind.DEVICE_ANNOTATION)

@@ -42,12 +42,10 @@ def lone_step(events: ProcessEvents) -> LonePass | None:
     return lone if lone and len(lone.on_host) else None
 
 
-def refit_lone_steps(trace: Trace, start_ns: Ints, dur_ns: Ints) -> None:
+def refit_lone_step(events: ProcessEvents, start: Ints, duration: Ints) -> None:
     """Such a step also follows the device when the events get these new times."""
-    for events in events_by_process(trace):
-        if lone := lone_step(events):
-            start, duration = start_ns[events.rows], dur_ns[events.rows]
-            duration[step_marks(events)] = step_sources.lone_length_ns(lone, start, duration)
+    if lone := lone_step(events):
+        duration[step_marks(events)] = step_sources.lone_length_ns(lone, start, duration)
 
 
 def _find(events: ProcessEvents, pattern: re.Pattern[str] | None) -> Found | None:

@@ -256,7 +256,7 @@ def test_one_groups_price_is_that_of_all_groups_expanded_in_full(spec, operation
 
 
 def test_a_pipeline_keeps_its_stages_when_replicas_are_added():
-    resize = Resize(stride=2, replicas=2, new_replicas=4, new_world_size=16)
+    resize = Resize(stride=2, replicas=2, new_replicas=4)
 
     def moved(operation, *ranks):
         return resize.moved(Batch(operation, 0, np.array(ranks), None, None)).ranks.tolist()

@@ -15,7 +15,7 @@ from hta_replay.fabric.resolve import open_fabric
 from hta_replay.flows import experts
 from hta_replay.serving.passes import serving_passes
 from sample_traces.generator import DdpJob, ServingJob
-from tests.builders import kernel, load_ranks
+from tests.builders import annotation, kernel, launch, load_ranks
 
 JOB = ServingJob(passes="dpdd", layers=2, expert_load={2: 1.5}, attention_load={1: 1.3})
 
@@ -228,3 +228,12 @@ def test_real_decode_passes(shared):
     split = hr.replay(trace, placement="gpus_per_node=4", tokens=48, hidden=7168)
     assert span(split) > 1.05 * span(trace)
     assert says(split, "run in NCCL")
+
+
+def test_a_lone_pass_follows_the_device_that_it_does_not_wait_for(tmp_path):
+    decode = annotation("execute_context_0(0)_generation_4(4)", 0, 100)
+    trace = load_ranks(tmp_path, [decode, launch(10, 5, 1), kernel("k", 20, 1000, correlation=1)])
+    for factor, step_us in (2, 2000), (0.5, 500), (0.01, 100):
+        scale = {"kernel:k": factor}
+        assert hr.iteration_times(hr.replay(trace, scale=scale))["duration_us"][0] == step_us
+        assert hr.sweep(trace, scale=scale)["predicted_step_us"][0] == step_us

@@ -83,7 +83,7 @@ def _describe(case: Case, own: Flags) -> Wording:
     rank_steps = calls["process"].nunique() * case.steps
     evidence = (
         f"{count_text(len(calls) / rank_steps, 'call')} {case.per}{_size(table)}, "
-        f"in transfer for {time_text(_transferring_ns(run, calls) / rank_steps)}."
+        f"moving data for {time_text(_transferring_ns(run, calls) / rank_steps)}."
     )
     if _lacks_ranks(run, table):
         evidence += " That includes waiting for ranks that were not loaded."

@@ -23,7 +23,6 @@ class Resize(NamedTuple):
     stride: int
     replicas: int
     new_replicas: int
-    new_world_size: int
 
     def survives(self, ranks: Ints) -> Flags:
         return ranks // self.stride % self.replicas < self.new_replicas
@@ -59,7 +58,7 @@ def plan_resize(run: Collectives, batches: Sequence[Batch], world_size: int) -> 
             f"One replica of this job takes {replica_size:,} ranks, so the world size must be a "
             f"multiple of that, not {world_size:,}."
         )
-    return Resize(stride, replicas, world_size // replica_size, world_size)
+    return Resize(stride, replicas, world_size // replica_size)
 
 
 def _expert_replicas(run: Collectives, batches: Sequence[Batch]) -> range | None:
