@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hta_replay.cli import main
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -13,6 +15,19 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs a command on a screen of 80 columns, and gives its status, output and errors."""
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run_command(*args):
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        return stop.value.code, *capsys.readouterr()
+
+    return run_command
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ def job_rows(job: Job, settings: Settings) -> Rows:
     runs = match_collectives(trace)
     check, findings = checked_replay(trace, runs)
     keys = job_columns(job)
-    assumptions = "\n".join([*check["assumptions"], *matching_notices(runs)])
+    assumptions = "\n".join([*check["assumptions"], *check["warnings"], *matching_notices(runs)])
     return {
         "replays": pa.Table.from_pylist([keys | check | {"assumptions": assumptions}], REPLAYS),
         "findings": pa.Table.from_pylist([keys | finding for finding in findings], FINDINGS),

@@ -69,7 +69,7 @@ class _Cluster:
         try:
             from distributed import Client
         except ImportError as error:
-            raise InputError("A scheduler needs `pip install 'hta-replay[cluster]'`.") from error
+            raise InputError("A scheduler needs `pip install distributed`.") from error
         self._address, self._slots, self._recount_at = address, 0, 0.0
         try:
             self._client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)

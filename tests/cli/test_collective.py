@@ -2,23 +2,10 @@ import json
 
 import pytest
 
-from hta_replay.cli import main
 from hta_replay.flows.files import read_flows
 from hta_replay.flows.sweep import collective_times
 
 ON_16 = "--fabric", "dgx-h100", "--gpus", 16
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def run_command(*args):
-        with pytest.raises(SystemExit) as stop:
-            main([str(arg) for arg in args])
-        return stop.value.code, *capsys.readouterr()
-
-    return run_command
 
 
 def test_json_is_the_python_result_in_the_order_asked(run):

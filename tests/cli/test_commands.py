@@ -6,23 +6,10 @@ from pathlib import Path
 import pytest
 
 import hta_replay as hr
-from hta_replay.cli import main
 from tests.builders import kernel, step, write_trace
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces"
 SYNTHETIC = SAMPLES / "synthetic_ddp"
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def run_command(*args):
-        with pytest.raises(SystemExit) as stop:
-            main([str(arg) for arg in args])
-        return stop.value.code, *capsys.readouterr()
-
-    return run_command
 
 
 def test_analyze_json_is_the_python_result_and_has_the_promised_keys(run):

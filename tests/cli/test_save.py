@@ -3,19 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from hta_replay.cli import main
-
 SYNTHETIC = Path(__file__).parents[2] / "sample_traces" / "synthetic_ddp"
-
-
-@pytest.fixture
-def run(capsys):
-    def run_command(*args):
-        with pytest.raises(SystemExit) as stop:
-            main([str(arg) for arg in args])
-        return stop.value.code, *capsys.readouterr()
-
-    return run_command
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 import csv
 import io
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import hta_replay as hr
-from hta_replay.cli import main
 from hta_replay.report.catalogue import CATALOGUE
 from sample_traces.generator import ServingJob
 from tests.analysis.test_counters import HOST, KERNELS
@@ -18,15 +18,8 @@ NOT_IN_THE_SAMPLE = {"counters": HOST + KERNELS, "peak_memory": WITH_MEMORY}
 
 
 @pytest.fixture
-def show(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def run_command(*args):
-        with pytest.raises(SystemExit) as stop:
-            main(["show", *map(str, args)])
-        return stop.value.code, *capsys.readouterr()
-
-    return run_command
+def show(run):
+    return partial(run, "show")
 
 
 def rows(result):

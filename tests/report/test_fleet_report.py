@@ -1,24 +1,17 @@
 import json
+from functools import partial
 
 import pytest
 
 import hta_replay as hr
-from hta_replay.cli import main
 from tests.archive.fleet_datasets import analyzed, failed, write
 
 MARKUP = "<img src=x onerror=alert(1)>[red]\x1b[2J"
 
 
 @pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def run_command(*args):
-        with pytest.raises(SystemExit) as stop:
-            main(["fleet", *map(str, args)])
-        return stop.value.code, *capsys.readouterr()
-
-    return run_command
+def run(run):
+    return partial(run, "fleet")
 
 
 @pytest.fixture
