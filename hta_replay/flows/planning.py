@@ -21,6 +21,17 @@ def flow_rows(records: FlowRecords) -> Ints:
     return rows[np.argsort(records.numbers("flow_id")[rows])]
 
 
+def running_order(records: FlowRecords, rows: Ints, waits: Waits) -> Ints:
+    """Positions in `rows`. Flows that start in the order of memory take fewer cache misses.
+
+    That order is known only where no flow waits for anything but its delay.
+    """
+    layers = records.numbers("layer")[rows]
+    if len(waits.before) or (layers != layers[:1]).any():
+        return np.arange(len(rows))
+    return np.argsort(records.numbers("relative_delay_ns")[rows], kind="stable")
+
+
 def plan_flows(
     records: FlowRecords, rows: Ints, ends: Ints, waits: Waits, send_latency_ns: int
 ) -> Plan:

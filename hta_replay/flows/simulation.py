@@ -22,7 +22,7 @@ from hta_replay.flows.ends import FabricSpec, place_flows
 from hta_replay.flows.fields import MAX_AMOUNT, check_values
 from hta_replay.flows.files import read_flows
 from hta_replay.flows.link_use import choose_bin_ns, link_capacity, link_totals, use_over_time
-from hta_replay.flows.planning import check_finishes, flow_rows, plan_flows
+from hta_replay.flows.planning import check_finishes, flow_rows, plan_flows, running_order
 from hta_replay.flows.records import FlowRecords
 
 
@@ -73,7 +73,8 @@ def simulate(
     rows = flow_rows(records)
     fabric, ends, renumbered = place_flows(records, rows, fabric)
     waits = find_waits(records, depends, len(fabric.node_kind))
-    plan = plan_flows(records, rows, ends, waits, send_latency_ns)
+    order = running_order(records, rows, waits)
+    plan = plan_flows(records, rows[order], ends[order], waits, send_latency_ns)
     check_finishes(plan, records, fabric, depends)
 
     def run(name: str, model: Model, bin_ns: int) -> Schedule:
@@ -122,7 +123,7 @@ def _flow_times(records: FlowRecords, plan: Plan, schedule: Schedule) -> pd.Data
         "dst": plan.flows.destination,
         "size_bytes": records.numbers("size_bytes")[rows],
     }
-    return pd.DataFrame(columns, copy=False)
+    return pd.DataFrame(columns, copy=False).sort_values("flow_id", ignore_index=True)
 
 
 def _kernel_times(records: FlowRecords, schedule: Schedule) -> pd.DataFrame:

@@ -280,3 +280,14 @@ def test_the_schedule_is_that_of_ns3(shared, depends):
     case = shared / "ns3" / "deps_nvls_8"
     result = simulate(case / "flows.txt", case / "topology.txt", model="packet", depends=depends)
     pd.testing.assert_frame_equal(result.flows.iloc[:, :3], pd.read_csv(case / "expected.csv"))
+
+
+@pytest.mark.parametrize("model", ["fluid", "packet"])
+def test_running_flows_in_order_of_start_changes_no_time(tmp_path, monkeypatch, model):
+    random = np.random.default_rng(0)
+    columns = {"flow_id": random.permutation(60), "src": random.integers(8, size=60), "dst": 8}
+    columns |= {"size_bytes": 50_000, "relative_delay_ns": 500 * random.integers(5, size=60)}
+    pd.DataFrame(columns).to_csv(path := tmp_path / "flows.csv", index=False)
+    reordered = simulate(path, "spectrum-x", model=model).flows
+    monkeypatch.setattr("hta_replay.flows.simulation.running_order", lambda *_: np.arange(60))
+    pd.testing.assert_frame_equal(reordered, simulate(path, "spectrum-x", model=model).flows)
