@@ -115,11 +115,12 @@ def _sum_up(calls: pd.DataFrame, parts: pd.DataFrame) -> pd.DataFrame:
 
 
 def _texts(column: pd.Series) -> Any:
-    return column.astype(object).to_numpy(na_value="")
+    values = np.asarray(column.array, dtype=object)
+    return np.where(pd.isna(values), "", values)
 
 
 def _names(events: ProcessEvents, rows: Ints) -> Any:
-    return np.where(rows >= 0, events.names[events.name[rows]].to_numpy(dtype=object), "")
+    return np.where(rows >= 0, events.name_texts[events.name[rows]], "")
 
 
 def _first_known(*names: str) -> str:

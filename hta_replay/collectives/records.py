@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from hta_replay.arrays import Ints
 from hta_replay.trace.kinds import LAST_ON_DEVICE, Kind
@@ -71,5 +72,7 @@ def _labels(events: ProcessEvents) -> Ints:
 
 def _stating(events: ProcessEvents) -> Ints:
     """The rows whose arguments describe a transfer."""
-    args = events.sparse_args
-    return np.asarray(args.index[~args["collective"].isin(_NO_TRANSFER)], dtype=np.int64)
+    stated = events.sparse_args["collective"]
+    codes, names = pd.factorize(stated.array, use_na_sentinel=False)
+    transfers = np.array([name not in _NO_TRANSFER for name in names], dtype=bool)
+    return np.asarray(stated.index, dtype=np.int64)[transfers[codes]]

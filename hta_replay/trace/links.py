@@ -41,7 +41,7 @@ def step_source(events: ProcessEvents) -> str | None:
 
 def step_numbers(events: ProcessEvents) -> Ints:
     """The number of each of `step_marks`."""
-    names = events.names[events.name[step_marks(events)]].tolist()
+    names = events.name_texts[events.name[step_marks(events)]]
     return np.array([int(name.partition("#")[2].split()[0]) for name in names], dtype=np.int64)
 
 

@@ -81,6 +81,10 @@ class Trace:
         write_saved(self, path)
 
     @cached_property
+    def _name_texts(self) -> np.ndarray:
+        return self.events["name"].cat.categories.to_numpy(dtype=object)
+
+    @cached_property
     def _views(self) -> tuple["ProcessEvents", ...]:
         process = self.events["process"].to_numpy()
         bounds = np.searchsorted(process, np.arange(len(self.processes) + 1, dtype=process.dtype))
@@ -145,6 +149,7 @@ class ProcessEvents:
         self.pid = _codes(events["pid"])[rows]
         self.tid = _codes(events["tid"])[rows]
         self.names: pd.Index = events["name"].cat.categories
+        self.name_texts = trace._name_texts  # the same, and far quicker to index
         self._thread_count = len(events["tid"].cat.categories)
         self._sparse_args = trace.sparse_args
 
@@ -165,7 +170,7 @@ class ProcessEvents:
         codes = self.name[rows]
         present = np.flatnonzero(np.bincount(codes))
         passes = np.zeros(len(self.names), dtype=bool)
-        passes[present] = [bool(test(name)) for name in self.names[present].tolist()]
+        passes[present] = [bool(test(name)) for name in self.name_texts[present]]
         return passes[codes]
 
     def named(self, test: Callable[[str], object], *kinds: int) -> Ints:
