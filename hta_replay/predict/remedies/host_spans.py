@@ -33,7 +33,8 @@ def on_thread(thread: int, start: Ints, end: Ints) -> Spans:
 
 
 def joined(parts: Sequence[Spans]) -> Spans:
-    return Spans(*np.concatenate([np.empty((3, 0), np.int64), *map(np.stack, parts)], axis=1))
+    none = Spans(*np.empty((3, 0), np.int64))
+    return Spans(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
 def united(*parts: Spans) -> Spans:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hta_replay.arrays import Floats, Ints
+from hta_replay.graph.threads import activity
 from hta_replay.predict.remedies.host_spans import (
     Spans,
+    joined,
     on_thread,
     spans_of,
     united,
@@ -73,7 +75,9 @@ def _loader_rows(outline: Outline) -> Ints:
 def _dispatching(outline: Outline) -> Spans:
     """The outermost operators and calls that launch work. Without a device, all of them."""
     events = outline.events
-    active = united(spans_of(events, events.of_kind(Kind.OPERATOR, Kind.API_CALL)))
+    # A thread at a time: these are most of a trace's events, and copies of all set its peak memory.
+    threads = np.unique(events.thread(events.of_kind(Kind.OPERATOR, Kind.API_CALL))).tolist()
+    active = joined([on_thread(thread, *activity(events, thread)) for thread in threads])
     if not outline.has_device:
         return active
     calls = spans_of(events, outline.calls)
