@@ -65,8 +65,18 @@ def gloo_predictions(runs: dict[tuple[int, ...], hr.Trace], comm: str) -> Iterat
     print(f"\n{comm}: mean error {sizes.mean():.2%}, worst {sizes.max():.2%}")
 
 
+def transfer_ns(trace: hr.Trace, parity: int) -> int:
+    """The sum over the collectives of every second step."""
+    (run,) = match_collectives(trace)
+    step = collective_steps(run)
+    return int(run.table["transfer_ns"][(step >= 0) & (step % 2 == parity)].sum())
+
+
 def held_out_steps() -> Iterator[list[str]]:
-    """Fit to every second step, and compare the others' median with modelled collectives."""
+    """Fit to every second step, and compare the others with modelled collectives.
+
+    Compute can hide a wrong transfer time from the step, so the transfers are compared too.
+    """
     for name in GPU_JOBS_WITH_SIZES:
         trace = hr.load(shared(f"traces/{name}"))
         (job,) = prepare(match_collectives(trace))
@@ -81,9 +91,9 @@ def held_out_steps() -> Iterator[list[str]]:
                 steps["duration_us"][unseen].median()
                 for steps in (measured, hr.iteration_times(predicted))
             )
-            cells.append(f"{got / real - 1:+.2%}")
-        span = hr.breakdown(predicted)["span_us"].max() / hr.breakdown(trace)["span_us"].max()
-        yield [f"`{name}`", str(measured["step"].nunique()), *cells, f"{span - 1:+.2%}"]
+            transfers = transfer_ns(predicted, 1 - parity) / transfer_ns(trace, 1 - parity)
+            cells += [f"{got / real - 1:+.2%}", f"{transfers - 1:+.1%}"]
+        yield [f"`{name}`", str(measured["step"].nunique()), *cells]
 
 
 def main() -> None:
@@ -93,7 +103,8 @@ def main() -> None:
     header = ["from (ranks at Mbit/s), to", *(f"{n} at {mbit}" for n, mbit in sorted(runs))]
     for comm in "measured", "modelled":
         print_table(header, gloo_predictions(runs, comm))
-    print_table(["job", "steps", "fit to even", "fit to odd", "span, fit to odd"], held_out_steps())
+    held_out = ["odd steps", "their transfers", "even steps", "their transfers"]
+    print_table(["job", "steps", *held_out], held_out_steps())
     print_table(["real jobs", "ranks", "worst span error"], span_errors())
 
 
