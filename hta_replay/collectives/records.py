@@ -75,4 +75,4 @@ def _stating(events: ProcessEvents) -> Ints:
     stated = events.sparse_args["collective"]
     codes, names = pd.factorize(stated.array, use_na_sentinel=False)
     transfers = np.array([name not in _NO_TRANSFER for name in names], dtype=bool)
-    return np.asarray(stated.index, dtype=np.int64)[transfers[codes]]
+    return np.asarray(stated.index[transfers[codes]], dtype=np.int64)
