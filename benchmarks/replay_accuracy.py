@@ -10,7 +10,7 @@ import numpy as np
 import hta_replay as hr
 from benchmarks.harness import print_table, shared
 from hta_replay.collectives.match import match_collectives
-from hta_replay.predict.export.rows import collective_steps
+from hta_replay.predict.export.rows import collective_labels
 from hta_replay.predict.job import prepare
 from hta_replay.predict.network.calibration import calibrate
 from hta_replay.predict.replay import predict
@@ -68,7 +68,7 @@ def gloo_predictions(runs: dict[tuple[int, ...], hr.Trace], comm: str) -> Iterat
 def transfer_ns(trace: hr.Trace, parity: int) -> int:
     """The sum over the collectives of every second step."""
     (run,) = match_collectives(trace)
-    step = collective_steps(run)
+    step = collective_labels(run)["step"].to_numpy()
     return int(run.table["transfer_ns"][(step >= 0) & (step % 2 == parity)].sum())
 
 
@@ -80,7 +80,7 @@ def held_out_steps() -> Iterator[list[str]]:
     for name in GPU_JOBS_WITH_SIZES:
         trace = hr.load(shared(f"traces/{name}"))
         (job,) = prepare(match_collectives(trace))
-        step, measured = collective_steps(job.run), hr.iteration_times(trace)
+        step, measured = collective_labels(job.run)["step"].to_numpy(), hr.iteration_times(trace)
         cells = []
         for parity in 0, 1:
             calibration = calibrate(job.run, None, fit_to=(step >= 0) & (step % 2 == parity))

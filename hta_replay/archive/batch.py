@@ -12,12 +12,13 @@ from hta_replay.archive.jobs import group_into_jobs
 from hta_replay.archive.journal import open_for_writing
 from hta_replay.archive.pools import open_pool
 from hta_replay.archive.run import Run
-from hta_replay.archive.settings import Settings, valid_text
+from hta_replay.archive.settings import Settings
 from hta_replay.archive.shelf import Shelf
 from hta_replay.archive.sources import Sources
 from hta_replay.errors import InputError
 from hta_replay.trace.defaults import MAX_DURATION_US
 from hta_replay.trace.kinds import kernel_patterns, name_pattern
+from hta_replay.trace.stored import valid_text
 
 Source = str | os.PathLike[str]
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from hta_replay.analysis.breakdown import breakdown
 from hta_replay.analysis.tables import Columns, Groups
 from hta_replay.archive.schema import TIMES
-from hta_replay.archive.settings import Settings, valid_text
+from hta_replay.archive.settings import Settings
 from hta_replay.archive.shelf import Rows, schema_in_memory
 from hta_replay.archive.tasks import moment
 from hta_replay.collectives.calls import find_calls
@@ -22,6 +22,7 @@ from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import device_work, found_steps, step_marks, step_numbers, step_of
 from hta_replay.trace.model import ProcessEvents, Trace
 from hta_replay.trace.raw_spans import RawSpans
+from hta_replay.trace.stored import valid_text
 
 _US_PER_HOUR = 3600e6
 _YEAR_2015_S = 1_420_070_400  # an earlier start is of a clock that counts from the host's boot

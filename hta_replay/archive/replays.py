@@ -19,7 +19,6 @@ class Jobs:
     """Those of the dataset as it stands."""
 
     def __init__(self, traces: Shelf) -> None:
-        self._traces = traces
         self._names = lru_cache(maxsize=4)(lambda number: traces.read(number, ["job"])["job"])
         pieces = [np.zeros((5, 0), dtype=np.int64)]
         for number in traces.numbers:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hta_replay.arrays import Ints
-from hta_replay.trace.stored import TraceFile
+from hta_replay.trace.stored import TraceFile, valid_text
 
 _FOLDER_OF_RANKS = re.compile(r"(?i)(/(rank|node|host|worker|gpu)[-_=]?\d+)+$")
 
@@ -63,8 +63,3 @@ def hashes(texts: pa.Array | pa.ChunkedArray) -> Ints:
     distinct = texts.unique()
     own = np.fromiter((hashed(text.as_py()) for text in distinct), np.int64, len(distinct))
     return np.asarray(own[np.asarray(pc.index_in(texts, distinct))])
-
-
-def valid_text(text: str) -> str:
-    """Parquet holds only UTF-8, and a file's name need not be."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

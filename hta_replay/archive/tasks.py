@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from hta_replay.archive.schema import REPLAYS, TRACES, Cause
-from hta_replay.archive.settings import Settings, trace_id, valid_text
+from hta_replay.archive.settings import Settings, trace_id
 from hta_replay.archive.shelf import Rows
-from hta_replay.trace.stored import TraceFile
+from hta_replay.trace.stored import TraceFile, valid_text
 
 _LATEST_S = 2**33
 

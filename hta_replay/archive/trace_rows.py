@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hta_replay.archive.figures import Figures
 from hta_replay.archive.schema import TRACES, Cause
-from hta_replay.archive.settings import Settings, valid_text
+from hta_replay.archive.settings import Settings
 from hta_replay.archive.shelf import Rows
 from hta_replay.archive.tasks import Done, failure_columns, file_columns
 from hta_replay.errors import InputError
@@ -25,7 +25,7 @@ from hta_replay.trace.parsers.foreign import NotATraceError
 from hta_replay.trace.read import CleanFile, ReadOptions, SkippedFile, read_file
 from hta_replay.trace.saved.find import is_parquet
 from hta_replay.trace.steps import with_found_steps
-from hta_replay.trace.stored import TraceFile, UnreachableError
+from hta_replay.trace.stored import TraceFile, UnreachableError, valid_text
 from hta_replay.trace.values import SATURATED_NS
 
 Row = dict[str, Any]

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import RenderableType
 from rich.table import Table
 
-from hta_replay.report import fleet
-from hta_replay.report.fleet import SHARES, Row, hours_text, long_duration
+from hta_replay.report import fleet_text
+from hta_replay.report.fleet import Row
+from hta_replay.report.fleet_text import SHARES, hours_text, long_duration
 from hta_replay.report.widgets import add_row, heading, line, new_table
 
 _PERCENTILES = ("p10_us", "p50_us", "p90_us", "p99_us", "p100_us")
@@ -15,17 +16,17 @@ _LONGEST_NAME = 200
 
 
 def fleet_screen(summary: Row, most_rows: int) -> Iterator[RenderableType]:
-    yield line("Read", fleet.counts_text(summary))
+    yield line("Read", fleet_text.counts_text(summary))
     hours, raw_hours = hours_text(summary["gpu_hours"]), hours_text(summary["raw_gpu_hours"])
     yield line("GPU hours", f"{hours} recorded; {raw_hours} before cleaning")
-    yield line("Dropped", fleet.dropped_text(summary))
+    yield line("Dropped", fleet_text.dropped_text(summary))
     for title, key in ("GPU time", "shares"), ("Host-only", "host_shares"):
         if shares := summary[key]:
             yield line(title, ", ".join(f"{n} {_percent(shares[k])}" for k, n in SHARES.items()))
     if times := summary["iteration_times"]:
-        shown = (f"{fleet.percentile_name(k)} {long_duration(times[k])}" for k in _PERCENTILES)
+        shown = (f"{fleet_text.percentile_name(k)} {long_duration(times[k])}" for k in _PERCENTILES)
         yield line("Steps", ", ".join(shown))
-    if folder := fleet.shared_folder(summary):
+    if folder := fleet_text.shared_folder(summary):
         yield line("Under", folder)
 
     def name(path: str) -> str:
@@ -49,7 +50,7 @@ def fleet_screen(summary: Row, most_rows: int) -> Iterator[RenderableType]:
         table = _table("cause", "traces")
         table.add_column("the first", overflow="fold")
         for row in summary["failures"]:
-            text = fleet.failure_text(row, folder)[: 2 * _LONGEST_NAME]
+            text = fleet_text.failure_text(row, folder)[: 2 * _LONGEST_NAME]
             add_row(table, row["cause"] or "unknown", f"{row['traces']:,}", text)
         table.columns[0].no_wrap = True
         yield table
@@ -85,7 +86,7 @@ def _hours(
     for row in rows:
         figures = f"{row['traces']:,}", hours_text(row["gpu_hours"])
         shares = (_percent(row[share]) for share in SHARES)
-        add_row(table, name(row[key] or fleet.UNKNOWN), *figures, *shares)
+        add_row(table, name(row[key] or fleet_text.UNKNOWN), *figures, *shares)
     yield table
 
 

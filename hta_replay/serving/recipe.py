@@ -12,7 +12,7 @@ import msgspec
 from hta_replay.errors import InputError
 from hta_replay.fabric.files import errors_about
 from hta_replay.fabric.options import checked, one_of, split_options
-from hta_replay.fabric.placement import Launch, Placement, Worker, parse_placement
+from hta_replay.fabric.placement import Launch, Placement, Worker
 from hta_replay.fabric.presets import preset_for
 from hta_replay.serving.deployment import Deployment, Engine
 from hta_replay.serving.recipe_file import read_values
@@ -31,12 +31,8 @@ class _Choice(msgspec.Struct, forbid_unknown_fields=True):
     worker: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
-def open_placement(spec: str | os.PathLike[str] | Placement, world_size: int = 1) -> Placement:
-    """What `--placement` names: `key=value,...`, or a recipe."""
-    if isinstance(spec, Placement):
-        return spec
-    if isinstance(spec, str) and "=" in spec and not _WITH_OPTIONS.fullmatch(spec):
-        return parse_placement(spec, world_size)
+def open_placement(spec: str | os.PathLike[str]) -> Placement:
+    """A recipe's placement: `FILE`, `FILE:VARIANT` or `FILE:variant=V,role=R,worker=N`."""
     return read_recipe(spec).placement
 
 

@@ -10,8 +10,6 @@ from hta_replay.trace.stored import TraceFile
 from hta_replay.trace.stores import shown
 from hta_replay.trace.walk import Search
 
-__all__ = ["TraceFile", "find_files"]
-
 _SUFFIXES = (".json", ".gz", ".zst", ".bz2", ".xz", ".parquet")
 _OTHER_PROFILERS = (
     ".nsys-rep",

@@ -15,7 +15,7 @@ from hta_replay.trace.compress import RankShare
 from hta_replay.trace.defaults import MAX_DURATION_US, ParserName
 from hta_replay.trace.engines import launch_notices
 from hta_replay.trace.file_names import by_product
-from hta_replay.trace.find import TraceFile, find_files
+from hta_replay.trace.find import find_files
 from hta_replay.trace.frame import Part, build_frames, memory_frame
 from hta_replay.trace.kinds import kernel_patterns, name_pattern
 from hta_replay.trace.lockstep import communication_ends
@@ -37,6 +37,7 @@ from hta_replay.trace.saved.find import (
 from hta_replay.trace.saved.join import join
 from hta_replay.trace.saved.options import with_options
 from hta_replay.trace.steps import with_found_steps
+from hta_replay.trace.stored import TraceFile, valid_text
 from hta_replay.trace.values import SATURATED_NS
 
 Source = str | os.PathLike[str]
@@ -91,7 +92,7 @@ def load(
 
     traces = [with_options(own, kinds, extra_args, max_duration_us, step_pattern) for own in saved]
     trace = join([from_json, *traces] if from_json else traces)
-    notices = [_valid_text(f"{f.path}: skipped, as it {f.reason}.") for f in (*skipped, *strays)]
+    notices = [valid_text(f"{f.path}: skipped, as it {f.reason}.") for f in (*skipped, *strays)]
     trace = replace(trace, warnings=(*notices, *trace.warnings))
     for notice in trace.warnings:
         warnings.warn(notice, TraceWarning, stacklevel=2)
@@ -130,7 +131,7 @@ def _trace_of(
         trace, about_steps = with_found_steps(trace, pattern)
         notices += about_steps
     inherited = [text for file in files if file.manifest for text in file.manifest.warnings]
-    return replace(trace, warnings=(*(_valid_text(f"{n}.") for n in notices), *inherited))
+    return replace(trace, warnings=(*(valid_text(f"{n}.") for n in notices), *inherited))
 
 
 def _is_prediction(file: CleanFile | SkippedFile) -> bool:
@@ -156,14 +157,14 @@ def _assumptions(files: Sequence[CleanFile]) -> tuple[str, ...]:
     for file in files:
         if file.manifest and file.manifest.predicted:
             own = count_of(len(file.manifest.assumptions), "assumption")
-            stated.append(_valid_text(f"{file.path} is a prediction, with the next {own}."))
+            stated.append(valid_text(f"{file.path} is a prediction, with the next {own}."))
             stated += file.manifest.assumptions
     return tuple(stated)
 
 
 def _notices_of_ranks(trace: Trace, files: Sequence[CleanFile]) -> Iterator[str]:
     """A timeline brings its source's warnings along, and isn't judged a second time."""
-    timelines = {_valid_text(str(file.path)) for file in files if file.manifest}
+    timelines = {valid_text(str(file.path)) for file in files if file.manifest}
     if len(files) > 1 or not timelines:
         yield from rank_notices(trace.processes)
         yield from launch_notices(trace)
@@ -171,11 +172,6 @@ def _notices_of_ranks(trace: Trace, files: Sequence[CleanFile]) -> Iterator[str]
         if own.process.file not in timelines:
             where = f"{own.process.file}: rank {own.process.rank}"
             yield from (f"{where}: {text}" for text in timeline_notices(own))
-
-
-def _valid_text(text: str) -> str:
-    """Spell out the bytes of a file's name that are not UTF-8, which no table can hold."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def split_into_processes(
@@ -195,7 +191,7 @@ def split_into_processes(
     ):
         repaired = file.damage.repaired if share is file.shares[0] else 0
         known = claim.rank is not None
-        name = _valid_text(str(file.path))
+        name = valid_text(str(file.path))
         process = Process(run, rank, known, name, share.dropped, repaired, file.metadata)
         if file.manifest:
             process = _as_listed(process, file.manifest.ranks[share.rank or 0])

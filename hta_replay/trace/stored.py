@@ -177,3 +177,8 @@ def cause_of(error: BaseException) -> str:
         # fsspec gives the path as the message, and hides a web server's answer behind it.
         return cause_of(error.__cause__) if error.__cause__ else "No such file or directory"
     return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+
+
+def valid_text(text: str) -> str:
+    """Spell out the bytes of a file's name that are not UTF-8, which no table can hold."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

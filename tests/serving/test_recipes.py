@@ -259,7 +259,6 @@ def test_a_replay_takes_one_worker_of_a_recipe(saved):
         assert open_placement(path + options).on("gb200-nvl72")[1][0] == first
     with pytest.raises(InputError, match="numbered 0 to 2"):
         open_placement(f"{path}:worker=3")
-    assert open_placement("tp=2", 8).worker.dp == 4
 
 
 @pytest.mark.parametrize(

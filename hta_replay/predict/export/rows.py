@@ -20,7 +20,7 @@ _MOVE_ACTIVATIONS = ("tp", "pp", "ep")
 
 def flow_rows(replay: Replay) -> pd.DataFrame:
     flows, task = replay.expansion.flows, replay.plan.flows.task
-    labels = _collective_labels(replay.run).iloc[flows["collective"]].reset_index(drop=True)
+    labels = collective_labels(replay.run).iloc[flows["collective"]].reset_index(drop=True)
     names = [each.name for each in Connection]
     return pd.concat([flows.drop(columns="connection"), labels], axis=1).assign(
         kind="flow",
@@ -63,12 +63,7 @@ def kernel_rows(replay: Replay) -> pd.DataFrame:
     return kernels.assign(dst=kernels["src"])
 
 
-def collective_steps(run: Collectives) -> Ints:
-    """The number of the step that launched each collective, or -1."""
-    return _collective_labels(run)["step"].to_numpy()
-
-
-def _collective_labels(run: Collectives) -> pd.DataFrame:
+def collective_labels(run: Collectives) -> pd.DataFrame:
     calls = run.calls
     step, backward = np.zeros((2, len(calls)), dtype=np.int64)
     for events in run.processes:

@@ -7,8 +7,9 @@ from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 
 from hta_replay.archive.fleet import Fleet
-from hta_replay.report import fleet
-from hta_replay.report.fleet import Row, hours_text, long_duration
+from hta_replay.report import fleet_text
+from hta_replay.report.fleet import Row, summarize
+from hta_replay.report.fleet_text import hours_text, long_duration
 from hta_replay.report.html import fleet_tables as tables
 from hta_replay.report.html.overview import Figure
 from hta_replay.report.html.render import Table, asset, render
@@ -23,10 +24,10 @@ def write_page(summary: Row, dataset: str, path: Path) -> None:
     page = render(
         "fleet.html",
         title=f"Fleet: {PurePosixPath(dataset.partition('?')[0]).name or 'all traces'}",
-        subtitle=fleet.counts_text(summary),
+        subtitle=fleet_text.counts_text(summary),
         figures=list(_figures(summary)),
         warnings=summary["warnings"],
-        dropped=fleet.dropped_text(summary),
+        dropped=fleet_text.dropped_text(summary),
         steps=summary["steps"],
         tables=tables.all_tables(summary, _PAGE_ROWS),
         version=version("hta-replay"),
@@ -38,7 +39,7 @@ def write_page(summary: Row, dataset: str, path: Path) -> None:
 
 
 def card_parts(result: Fleet) -> tuple[str, list[Figure], dict[str, Table], Sequence[str]]:
-    summary = fleet.summarize(result)
+    summary = summarize(result)
     own = tables.all_tables(summary, _CARD_ROWS)
     shown = {
         "GPU hours by job": own["jobs"],
@@ -46,7 +47,7 @@ def card_parts(result: Fleet) -> tuple[str, list[Figure], dict[str, Table], Sequ
         "Traces by raw duration": own["buckets"],
         "Failures": own["failures"],
     }
-    return fleet.counts_text(summary), list(_figures(summary)), shown, result.warnings
+    return fleet_text.counts_text(summary), list(_figures(summary)), shown, result.warnings
 
 
 def _figures(summary: Row) -> Iterator[Figure]:
@@ -57,6 +58,6 @@ def _figures(summary: Row) -> Iterator[Figure]:
         yield Figure("Median step", long_duration(times["p50_us"]), slow)
     shares = summary["shares"] or summary["host_shares"]
     of_what = "of GPU time" if summary["shares"] else "of host time"
-    for key, name in fleet.SHARES.items():
+    for key, name in fleet_text.SHARES.items():
         if shares and shares[key] is not None:
             yield Figure(name[0].upper() + name[1:], f"{shares[key]:.1f}%", of_what)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from hta_replay.report import fleet
-from hta_replay.report.fleet import SHARES, Row, hours_text, long_duration
+from hta_replay.report import fleet_text
+from hta_replay.report.fleet import Row
+from hta_replay.report.fleet_text import SHARES, hours_text, long_duration
 from hta_replay.report.html.render import (
     Cell,
     Table,
@@ -18,7 +19,7 @@ _SHARE_HEADERS = ("compute", "comm", "I/O", "idle")
 
 
 def all_tables(summary: Row, most: int) -> dict[str, Table]:
-    folder = fleet.shared_folder(summary)
+    folder = fleet_text.shared_folder(summary)
     devices, days, jobs = summary["devices"], summary["days"], summary["jobs"][:most]
     wasteful = summary["wasteful_jobs"][:most]
     return {
@@ -34,7 +35,7 @@ def all_tables(summary: Row, most: int) -> dict[str, Table]:
 
 
 def _name(text: str | None, folder: str) -> Cell:
-    text = (text or fleet.UNKNOWN).removeprefix(folder)
+    text = (text or fleet_text.UNKNOWN).removeprefix(folder)
     return Cell(text, tip=text, style="name")
 
 
@@ -55,7 +56,7 @@ def _hours(key: str, rows: Sequence[Row], total: int, which: str, folder: str = 
     most, of_jobs = max((row["gpu_hours"] for row in rows), default=0), key == "job"
     cells = [
         [
-            _name(row[key], folder) if of_jobs else label(row[key] or fleet.UNKNOWN),
+            _name(row[key], folder) if of_jobs else label(row[key] or fleet_text.UNKNOWN),
             count_cell(row["traces"]),
             *([_time_cell(row["step_us"])] if of_jobs else []),
             _hours_cell(row["gpu_hours"]),
@@ -86,7 +87,7 @@ def _wasteful(rows: Sequence[Row], folder: str) -> Table:
 
 def _steps(times: Row) -> Table:
     cells = [list(map(_time_cell, times.values()))] if times else []
-    return Table(list(map(fleet.percentile_name, times)), cells)
+    return Table(list(map(fleet_text.percentile_name, times)), cells)
 
 
 def _buckets(rows: Sequence[Row]) -> Table:
@@ -118,9 +119,9 @@ def _inflated(rows: Sequence[Row], folder: str) -> Table:
 def _failures(rows: Sequence[Row], folder: str) -> Table:
     cells = [
         [
-            label(row["cause"] or fleet.UNKNOWN),
+            label(row["cause"] or fleet_text.UNKNOWN),
             count_cell(row["traces"]),
-            _name(fleet.failure_text(row, folder), ""),
+            _name(fleet_text.failure_text(row, folder), ""),
         ]
         for row in rows
     ]
