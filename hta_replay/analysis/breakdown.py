@@ -13,7 +13,7 @@ from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import device_work, step_of
 from hta_replay.trace.model import ProcessEvents, Trace, events_by_process
 
-_US_PER_HOUR = 3600e6
+US_PER_HOUR = 3600e6
 
 
 class Basis(NamedTuple):
@@ -46,7 +46,7 @@ def gpu_hours(trace: Trace) -> float:
         _span_ns(events, device_work(events)) * events.process.stands_for
         for events in events_by_process(trace)
     )
-    return sum(spans_ns) / 1000 / _US_PER_HOUR
+    return sum(spans_ns) / 1000 / US_PER_HOUR
 
 
 def basis_of(events: ProcessEvents) -> Basis:

@@ -2,12 +2,10 @@
 
 import pandas as pd
 
-from hta_replay.analysis.breakdown import breakdown
+from hta_replay.analysis.breakdown import US_PER_HOUR, breakdown
 from hta_replay.analysis.steps import rank_keys
 from hta_replay.errors import InputError
 from hta_replay.trace.model import Trace
-
-_US_PER_HOUR = 3600e6
 
 
 def gpu_hours_by_rank(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
@@ -25,7 +23,7 @@ def gpu_hours_by_rank(trace: Trace, *, by_step: bool = False) -> pd.DataFrame:
         )
     weights = [(process.run, process.rank, process.stands_for) for process in trace.processes]
     times = times.merge(pd.DataFrame(weights, columns=["run", "rank", "gpus"]), how="left")
-    weight = times["gpus"] * (times["basis"] == "device") / _US_PER_HOUR
+    weight = times["gpus"] * (times["basis"] == "device") / US_PER_HOUR
     return times[[*keys, "gpus"]].assign(
         gpu_hours=times["span_us"] * weight,
         busy_hours=times["busy_us"] * weight,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hta_replay.analysis.breakdown import breakdown
+from hta_replay.analysis.breakdown import US_PER_HOUR, breakdown
 from hta_replay.analysis.tables import Columns, Groups
 from hta_replay.archive.schema import TIMES
 from hta_replay.archive.settings import Settings
@@ -24,7 +24,6 @@ from hta_replay.trace.model import ProcessEvents, Trace
 from hta_replay.trace.raw_spans import RawSpans
 from hta_replay.trace.stored import valid_text
 
-_US_PER_HOUR = 3600e6
 _YEAR_2015_S = 1_420_070_400  # an earlier start is of a clock that counts from the host's boot
 _KINDS = np.array([kind.name.lower() for kind in Kind], dtype=object)
 _UNKNOWN_IF_NEGATIVE = ("rank", "step", "group_size", "size_bytes")
@@ -61,7 +60,7 @@ class Figures:
             **_summed([self._breakdowns(trace)[rank.index] for rank in ranks]),
             **_extent(ranks),
             "raw_duration_us": raw.whole_ns / 1000 if raw else None,
-            "raw_gpu_hours": raw.device_ns / 1000 / _US_PER_HOUR if raw else None,
+            "raw_gpu_hours": raw.device_ns / 1000 / US_PER_HOUR if raw else None,
             "steps": len(steps_us),
             "median_step_us": float(np.median(steps_us)) if len(steps_us) else None,
         }
@@ -117,7 +116,7 @@ def _summed(each: Sequence[dict[Any, Any]]) -> dict[str, Any]:
     return sums | {
         "basis": "device" if on_device else "host",
         "overlap_pct": 100 * hidden_us / sums["comm_us"] if sums["comm_us"] else 0.0,
-        "gpu_hours": sums["span_us"] / _US_PER_HOUR if on_device else 0.0,
+        "gpu_hours": sums["span_us"] / US_PER_HOUR if on_device else 0.0,
     }
 
 
@@ -170,7 +169,7 @@ def _kernels(ranks: Sequence[ProcessEvents], most: int) -> Columns:
     total_us = groups.sum(duration / 1000)
     top = np.argsort(-total_us, kind="stable")[:most]
     return {
-        "name": ranks[0].names[groups.keys["name"][top]].to_numpy(dtype=object),
+        "name": ranks[0].name_texts[groups.keys["name"][top]],
         "kind": _KINDS[groups.keys["kind"][top]],
         "count": groups.count[top],
         "total_us": total_us[top],

@@ -30,7 +30,7 @@ class Ledger:
         self._new = _KeySet()
 
     def find(self, key: int) -> int | None:
-        return _place(self.keys, key)
+        return place_of(self.keys, key)
 
     def list_once(self, key: int) -> bool:
         """False if this run has listed the trace before."""
@@ -64,7 +64,7 @@ class _KeySet:
         self._older: list[Ints] = []
 
     def add(self, key: int) -> bool:
-        if key in self._newest or any(_place(keys, key) is not None for keys in self._older):
+        if key in self._newest or any(place_of(keys, key) is not None for keys in self._older):
             return False
         self._newest.add(key)
         if len(self._newest) >= _NEWEST_KEYS:
@@ -77,6 +77,6 @@ class _KeySet:
         return True
 
 
-def _place(keys: Ints, key: int) -> int | None:
+def place_of(keys: Ints, key: int) -> int | None:
     place = int(keys.searchsorted(key))
     return place if place < len(keys) and keys[place] == key else None

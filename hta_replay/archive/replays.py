@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import pyarrow.compute as pc
 
-from hta_replay.archive.ledger import Ledger
+from hta_replay.archive.ledger import Ledger, place_of
 from hta_replay.archive.settings import Settings, hashes, trace_id
 from hta_replay.archive.shelf import Shelf
 from hta_replay.archive.sources import Sources
@@ -59,5 +59,5 @@ class Jobs:
         self.incomplete = len(gathered)
 
     def _place(self, file: TraceFile) -> int:
-        place = int(self._keys.searchsorted(key := trace_id(file)))
-        return place if place < len(self._keys) and self._keys[place] == key else -1
+        place = place_of(self._keys, trace_id(file))
+        return -1 if place is None else place

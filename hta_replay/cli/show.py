@@ -142,8 +142,9 @@ def _print(
     as_csv: bool,
     top: int | None,
 ) -> None:
-    from hta_replay.report.frame_files import csv_text, json_rows
+    from hta_replay.report.frame_files import csv_text
     from hta_replay.report.frame_screen import frame_screen
+    from hta_replay.report.records import finite_records
 
     first = frame.head(top or len(frame))
     assumptions = list(frame.attrs.get("assumptions", ()))
@@ -155,7 +156,7 @@ def _print(
     summary = {
         "schema": 1,
         "analysis": analysis.name,
-        "rows": json_rows(first) if as_json else [],
+        "rows": finite_records(first) if as_json else [],
         "assumptions": assumptions,
         "warnings": notices,
     }

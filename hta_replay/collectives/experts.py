@@ -55,7 +55,7 @@ def kernel_names(run: Collectives) -> Any:
     """By call."""
     row, process = run.calls["row"].to_numpy(), run.calls["process"].to_numpy()
     codes = np.concatenate([each.name[row[process == each.index]] for each in run.processes])
-    return run.processes[0].names.to_numpy(dtype=object)[codes]
+    return run.processes[0].name_texts[codes]
 
 
 def collectives_named(run: Collectives, test: Callable[[str], object]) -> Flags:

@@ -4,11 +4,11 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 
-import pandas as pd
 from rich.console import RenderableType
 from rich.text import Text
 
 from hta_replay.analysis.diff import Diff
+from hta_replay.report.records import records
 from hta_replay.report.summary import SCHEMA, Summary
 from hta_replay.report.text import duration, kernel_name, printable, significant
 from hta_replay.report.widgets import add_row, assumption_list, heading, line, new_table
@@ -35,9 +35,9 @@ def summarize(result: Diff, threshold_pct: float | None = None) -> Summary:
         **{key: getattr(result, key) for key in (*figures, *counts)},
         "threshold_pct": threshold_pct,
         "regressed": None if threshold_pct is None else result.regressed(threshold_pct),
-        "categories": _records(result.categories),
-        "operators": _records(result.operators.groupby("on").head(_MOST_LISTED)),
-        "kernels": _records(result.kernels.head(_MOST_LISTED)),
+        "categories": records(result.categories),
+        "operators": records(result.operators.groupby("on").head(_MOST_LISTED)),
+        "kernels": records(result.kernels.head(_MOST_LISTED)),
         "assumptions": list(result.assumptions),
         "warnings": list(result.warnings),
     }
@@ -152,7 +152,3 @@ def _told_apart(names: Sequence[str], width: int) -> Iterator[str]:
         pairs = ([name, other] for other in names if other != name)
         alike = max(map(len, map(os.path.commonprefix, pairs)), default=0)
         yield f"{name[: width // 2]}…{name[alike - width // 5 :]}" if alike >= width - 2 else name
-
-
-def _records(frame: pd.DataFrame) -> list[Summary]:
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")  # type: ignore[return-value]

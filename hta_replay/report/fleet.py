@@ -2,17 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from hta_replay.archive.fleet import Fleet
+from hta_replay.report.records import finite_records
 
 Row = dict[str, Any]
 
 
 def summarize(result: Fleet) -> Row:
-    shares = {row.pop("basis"): row for row in _rows(result.shares)}
-    times = {f"p{r['percentile']}_us": r["duration_us"] for r in _rows(result.iteration_times)}
+    shares = {row.pop("basis"): row for row in finite_records(result.shares)}
+    times = {
+        f"p{r['percentile']}_us": r["duration_us"] for r in finite_records(result.iteration_times)
+    }
     days = result.days.assign(day=result.days["day"].dt.strftime("%Y-%m-%d"))
     return {
         "schema": 1,
@@ -27,17 +27,12 @@ def summarize(result: Fleet) -> Row:
         "host_shares": shares.get("host"),
         "steps": result.steps,
         "iteration_times": times or None,
-        "buckets": _rows(result.buckets),
-        "failures": _rows(result.failures),
-        "devices": _rows(result.devices),
-        "days": _rows(days),
-        "jobs": _rows(result.jobs),
-        "wasteful_jobs": _rows(result.wasteful_jobs),
-        "inflated": _rows(result.inflated),
+        "buckets": finite_records(result.buckets),
+        "failures": finite_records(result.failures),
+        "devices": finite_records(result.devices),
+        "days": finite_records(days),
+        "jobs": finite_records(result.jobs),
+        "wasteful_jobs": finite_records(result.wasteful_jobs),
+        "inflated": finite_records(result.inflated),
         "warnings": list(result.warnings),
     }
-
-
-def _rows(frame: pd.DataFrame) -> list[Any]:
-    known = frame.notna() & (frame != np.inf)
-    return frame.astype(object).where(known, None).to_dict("records")

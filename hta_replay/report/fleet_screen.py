@@ -7,11 +7,10 @@ from rich.table import Table
 
 from hta_replay.report import fleet_text
 from hta_replay.report.fleet import Row
-from hta_replay.report.fleet_text import SHARES, hours_text, long_duration
+from hta_replay.report.fleet_text import SHARE_HEADERS, SHARES, hours_text, long_duration
 from hta_replay.report.widgets import add_row, heading, line, new_table
 
 _PERCENTILES = ("p10_us", "p50_us", "p90_us", "p99_us", "p100_us")
-_SHARE_HEADERS = ("compute", "comm", "I/O", "idle")
 _LONGEST_NAME = 200
 
 
@@ -82,7 +81,7 @@ def _hours(
         return
     note = f"the {which} {len(rows):,} of {total:,}" if len(rows) < total else ""
     yield heading(f"GPU hours by {key}", note)
-    table = _table(key, "traces", "hours", *_SHARE_HEADERS)
+    table = _table(key, "traces", "hours", *SHARE_HEADERS)
     for row in rows:
         figures = f"{row['traces']:,}", hours_text(row["gpu_hours"])
         shares = (_percent(row[share]) for share in SHARES)
@@ -94,7 +93,7 @@ def _wasteful(rows: Sequence[Row], name: Callable[[str], str]) -> Iterator[Rende
     if not rows:
         return
     yield heading("Jobs that waste most", "GPU hours in which no compute ran")
-    table = _table("job", "wasted", "of", *_SHARE_HEADERS[1:])
+    table = _table("job", "wasted", "of", *SHARE_HEADERS[1:])
     for row in rows:
         hours = hours_text(row["wasted_hours"]), hours_text(row["gpu_hours"])
         add_row(table, name(row["job"]), *hours, *(_percent(row[s]) for s in list(SHARES)[1:]))

@@ -13,6 +13,7 @@ SHARES = {
     "io_pct": "I/O",
     "idle_pct": "idle",
 }
+SHARE_HEADERS = ("compute", "comm", "I/O", "idle")
 UNKNOWN = "(unknown)"
 _LONG_UNITS = {"years": 365 * 86_400e6, "days": 86_400e6, "h": 3600e6, "min": 60e6}
 

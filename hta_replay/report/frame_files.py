@@ -1,10 +1,8 @@
-"""Any analysis's frame as JSON rows, as CSV, and as an image file."""
+"""Any analysis's frame as CSV, and as an image file."""
 
 import warnings
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -12,15 +10,6 @@ from hta_replay.flows.spreadsheet import as_plain_text
 from hta_replay.report.catalogue import plot
 from hta_replay.report.text import printable
 from hta_replay.whole_file import whole_file
-
-
-def json_rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    """Python's own types, with None for what is missing or endless."""
-    known = frame.notna()
-    for name, values in frame.select_dtypes(np.floating).items():
-        known[name] &= ~values.isin([np.inf, -np.inf])
-    rows: list[Any] = frame.astype(object).where(known, None).to_dict("records")
-    return rows
 
 
 def csv_text(frame: pd.DataFrame) -> str:

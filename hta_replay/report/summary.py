@@ -8,8 +8,10 @@ import pandas as pd
 from hta_replay.analysis.breakdown import breakdown, gpu_hours
 from hta_replay.analysis.collectives import collective_totals
 from hta_replay.analysis.kernels import kernel_totals
+from hta_replay.analysis.matched import matched
 from hta_replay.analysis.steps import iteration_times
-from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
+from hta_replay.collectives.match import Collectives, matching_notices
+from hta_replay.report.records import records
 from hta_replay.trace.model import Trace, events_by_process
 
 Summary = dict[str, Any]
@@ -33,7 +35,7 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
     With `replay=False`, the key "replay" is None, there are no findings, and the compiled engine
     is not loaded.
     """
-    runs = match_collectives(trace)
+    runs = matched(trace)
     ranks = rank_summaries(trace)
     collectives = collective_totals(runs).head(_LONGEST_LISTED)
     check, findings = _replayed(trace, runs) if replay else (None, [])
@@ -43,8 +45,8 @@ def analyze(trace: Trace, *, replay: bool = True) -> Summary:
         "gpu_hours": gpu_hours(trace),
         "warnings": list(dict.fromkeys([*trace.warnings, *matching_notices(runs), *cautions])),
         "ranks": ranks,
-        "kernels": _records(kernel_totals(trace).head(_LONGEST_LISTED)),
-        "collectives": _records(collectives.astype({"size_bytes": "Int64"})),
+        "kernels": records(kernel_totals(trace).head(_LONGEST_LISTED)),
+        "collectives": records(collectives.astype({"size_bytes": "Int64"})),
         "unmatched_collectives": sum(int(run.table["unmatched"].sum()) for run in runs),
         "replay": check,
         "findings": findings,
@@ -68,7 +70,7 @@ def longest_span_us(ranks: Sequence[Summary]) -> float:
 
 def rank_summaries(trace: Trace) -> list[Summary]:
     by_rank = iteration_times(trace).groupby(["run", "rank"])
-    steps = {key: _records(own[["step", "duration_us"]]) for key, own in by_rank}
+    steps = {key: records(own[["step", "duration_us"]]) for key, own in by_rank}
     return [
         {
             "rank": events.process.rank,
@@ -81,7 +83,7 @@ def rank_summaries(trace: Trace) -> list[Summary]:
             **times,
             "steps": steps.get((events.process.run, events.process.rank), []),
         }
-        for events, times in zip(events_by_process(trace), _records(breakdown(trace)), strict=True)
+        for events, times in zip(events_by_process(trace), records(breakdown(trace)), strict=True)
     ]
 
 
@@ -90,9 +92,3 @@ def _replayed(trace: Trace, runs: Sequence[Collectives]) -> tuple[Summary, list[
     from hta_replay.predict.check import checked_replay
 
     return checked_replay(trace, runs)
-
-
-def _records(frame: pd.DataFrame) -> list[Summary]:
-    """Rows as Python's own types, with None for what is missing."""
-    rows: list[Any] = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    return rows

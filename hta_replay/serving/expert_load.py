@@ -3,15 +3,15 @@
 import numpy as np
 import pandas as pd
 
+from hta_replay.analysis.matched import matched
 from hta_replay.analysis.steps import rank_keys
-from hta_replay.arrays import Ints
+from hta_replay.analysis.sweeps import covered_between
 from hta_replay.collectives.experts import COMBINE, DISPATCH, find_exchanges
-from hta_replay.collectives.match import Collectives, match_collectives
+from hta_replay.collectives.match import Collectives
 from hta_replay.errors import InputError
-from hta_replay.trace.intervals import merge
 from hta_replay.trace.kinds import Kind
 from hta_replay.trace.links import step_of
-from hta_replay.trace.model import ProcessEvents, Trace
+from hta_replay.trace.model import Trace
 
 _ASSUMPTION = (
     "A rank's expert time is its compute between a dispatch and the next combine, as a trace holds "
@@ -28,7 +28,7 @@ def expert_load(trace: Trace, *, by_step: bool = False, detail: bool = False) ->
     With `detail`, a row for each rank and layer.
     """
     keys = rank_keys(trace, by_step)
-    layers = pd.concat([expert_layers(run) for run in match_collectives(trace)])
+    layers = pd.concat([expert_layers(run) for run in matched(trace)])
     if layers.empty:
         raise InputError(
             "No expert dispatch and combine was found on two of the loaded ranks. Load all ranks "
@@ -64,7 +64,10 @@ def expert_layers(run: Collectives) -> pd.DataFrame:
     for events in run.processes:
         own = (found["process"] == events.index).to_numpy()
         dispatch, combine = (found[column].to_numpy()[own] for column in ("dispatch", "row"))
-        expert_ns[own] = _compute_ns(events, events.end(dispatch), events.start[combine])
+        kernels = events.of_kind(Kind.COMPUTE)
+        between = events.end(dispatch), events.start[combine]
+        computing = covered_between(events.start[kernels], events.end(kernels), *between)
+        expert_ns[own] = np.maximum(computing, 0)
         step[own] = step_of(events, combine)
     layers = found[["rank", "layer", "start_ns"]].assign(step=step, expert_us=expert_ns / 1000)
     layers = layers[layers.duplicated("layer", keep=False)]
@@ -77,18 +80,3 @@ def expert_layers(run: Collectives) -> pd.DataFrame:
         most_us=most,
         mean_us=mean,
     )
-
-
-def _compute_ns(events: ProcessEvents, start: Ints, end: Ints) -> Ints:
-    """In each of these stretches."""
-    kernels = events.of_kind(Kind.COMPUTE)
-    if not len(kernels):
-        return np.zeros(len(start), dtype=np.int64)
-    begin, finish = merge(events.start[kernels], events.end(kernels))
-    done = np.cumsum(finish - begin)
-
-    def until(time: Ints) -> Ints:
-        last = np.searchsorted(begin, time, side="right") - 1
-        return np.where(last < 0, 0, done[last] - np.maximum(finish[last] - time, 0))
-
-    return np.asarray(np.maximum(until(end) - until(start), 0))

@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from hta_replay.collectives.match import Collectives, match_collectives, matching_notices
+from hta_replay.analysis.matched import matched
+from hta_replay.collectives.match import Collectives, matching_notices
 from hta_replay.collectives.model_shape import replica_size
 from hta_replay.errors import InputError
 from hta_replay.serving.expert_load import expert_layers, load_totals
@@ -22,7 +23,7 @@ _NOTABLE_PCT = 5  # of the span
 
 def describe_workers(trace: Trace) -> Json:
     """`workers` has one for each run. docs/serving.md lists the keys."""
-    runs, passes = match_collectives(trace), _passes(trace)
+    runs, passes = matched(trace), _passes(trace)
     workers, problems = [], []
     for run in runs:
         own = run.processes[0].process.run

@@ -57,8 +57,7 @@ def _is_closed_archive(file: TraceFile) -> bool:
 
 def _can_end(file: TraceFile) -> bool:
     """Reading a pipe that merely lies in a folder would wait for ever."""
-    is_special = file.place is None and file.size is None and os.path.exists(file.path)  # noqa: PTH110
-    return file.named or not is_special
+    return file.named or not file.is_pipe
 
 
 def _refuse(error: InputError) -> None:

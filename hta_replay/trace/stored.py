@@ -64,6 +64,11 @@ class TraceFile:
     modified_s: float | None = None
     stamp: str = ""  # changes when the content does
 
+    @property
+    def is_pipe(self) -> bool:
+        """Or another special file, which is there and has no size."""
+        return self.place is None and self.size is None and os.path.exists(self.path)  # noqa: PTH110
+
 
 @contextmanager
 def open_stored(file: TraceFile) -> Iterator[io.BufferedReader]:

@@ -1,9 +1,6 @@
 """`fleet --html`, and what a `Fleet` shows in a notebook."""
 
-import base64
-import hashlib
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 
 from hta_replay.archive.fleet import Fleet
@@ -12,7 +9,7 @@ from hta_replay.report.fleet import Row, summarize
 from hta_replay.report.fleet_text import hours_text, long_duration
 from hta_replay.report.html import fleet_tables as tables
 from hta_replay.report.html.overview import Figure
-from hta_replay.report.html.render import Table, asset, render
+from hta_replay.report.html.render import Table, render_page
 from hta_replay.whole_file import whole_file
 
 _PAGE_ROWS = 1000
@@ -20,8 +17,7 @@ _CARD_ROWS = 5
 
 
 def write_page(summary: Row, dataset: str, path: Path) -> None:
-    script = asset("report.js")
-    page = render(
+    page = render_page(
         "fleet.html",
         title=f"Fleet: {PurePosixPath(dataset.partition('?')[0]).name or 'all traces'}",
         subtitle=fleet_text.counts_text(summary),
@@ -30,9 +26,6 @@ def write_page(summary: Row, dataset: str, path: Path) -> None:
         dropped=fleet_text.dropped_text(summary),
         steps=summary["steps"],
         tables=tables.all_tables(summary, _PAGE_ROWS),
-        version=version("hta-replay"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     with whole_file(path) as draft:
         draft.write_text(page, encoding="utf-8")

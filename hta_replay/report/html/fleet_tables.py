@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hta_replay.report import fleet_text
 from hta_replay.report.fleet import Row
-from hta_replay.report.fleet_text import SHARES, hours_text, long_duration
+from hta_replay.report.fleet_text import SHARE_HEADERS, SHARES, hours_text, long_duration
 from hta_replay.report.html.render import (
     Cell,
     Table,
@@ -15,7 +15,6 @@ from hta_replay.report.html.render import (
 )
 
 _STYLES = dict(zip(SHARES, ("compute", "exposed_comm", "memory", "idle"), strict=True))
-_SHARE_HEADERS = ("compute", "comm", "I/O", "idle")
 
 
 def all_tables(summary: Row, most: int) -> dict[str, Table]:
@@ -65,7 +64,7 @@ def _hours(key: str, rows: Sequence[Row], total: int, which: str, folder: str = 
         ]
         for row in rows
     ]
-    headers = (key, "traces", *["step"] * of_jobs, "GPU hours", *_SHARE_HEADERS, "")
+    headers = (key, "traces", *["step"] * of_jobs, "GPU hours", *SHARE_HEADERS, "")
     return Table(headers, cells, left_out(len(rows), total, key, which))
 
 
@@ -82,7 +81,7 @@ def _wasteful(rows: Sequence[Row], folder: str) -> Table:
         ]
         for row in rows
     ]
-    return Table(("job", "wasted hours", "of", *_SHARE_HEADERS[1:], "", *finding), cells)
+    return Table(("job", "wasted hours", "of", *SHARE_HEADERS[1:], "", *finding), cells)
 
 
 def _steps(times: Row) -> Table:

@@ -1,9 +1,6 @@
 """`analyze --html`: one file that needs nothing else."""
 
-import base64
-import hashlib
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +9,15 @@ import pandas as pd
 from hta_replay.analysis.collectives import collective_totals
 from hta_replay.analysis.diff_steps import NO_OPERATOR, Basis, median_ns, named_times
 from hta_replay.analysis.kernels import kernel_totals
+from hta_replay.analysis.matched import matched
 from hta_replay.analysis.pace import device_step_us
-from hta_replay.collectives.match import Collectives, match_collectives
+from hta_replay.collectives.match import Collectives
 from hta_replay.report.html import overview, steps, tables
 from hta_replay.report.html.file_names import FileNames
 from hta_replay.report.html.lanes import Timeline, timeline_of
-from hta_replay.report.html.render import Missing, Table, asset, left_out, render
+from hta_replay.report.html.render import Missing, Table, left_out, render_page
 from hta_replay.report.html.traffic import traffic_grids
+from hta_replay.report.records import records
 from hta_replay.report.summary import Summary
 from hta_replay.trace.model import Trace, events_by_process
 from hta_replay.whole_file import whole_file
@@ -42,15 +41,14 @@ def write_report(trace: Trace, summary: Summary, path: Path) -> None:
 
 def report_html(trace: Trace, summary: Summary) -> str:
     """`summary` is the trace's, from `analyze`. If that has no replay, the page has none."""
-    ranks, runs = summary["ranks"], match_collectives(trace)
+    ranks, runs = summary["ranks"], matched(trace)
     names = FileNames(rank["file"] for rank in ranks)
     basis: Basis = "device_step" if median_ns(trace, "step") else "span"
     parts = steps.step_parts(trace, basis)
     collectives = collective_totals(runs).astype({"size_bytes": "Int64"})
     devices = dict.fromkeys(process.metadata.device for process in trace.processes)
     device_step = device_step_us(events_by_process(trace))
-    script = asset("report.js")
-    return render(
+    return render_page(
         "report.html",
         title=names.title,
         subtitle=" · ".join([*filter(None, list(devices)[:3]), overview.loaded_text(ranks)]),
@@ -74,9 +72,6 @@ def report_html(trace: Trace, summary: Summary) -> str:
         files=tables.file_table(ranks, names, _MOST_RANKS),
         replay=summary["replay"],
         without_folders=names.shortened,
-        version=version("hta-replay"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
@@ -105,8 +100,7 @@ def _operators(trace: Trace) -> Table | Missing:
 
 
 def _first_records(frame: pd.DataFrame) -> list[Any]:
-    first = frame.head(_MOST_ROWS)
-    return first.astype(object).where(first.notna(), None).to_dict("records")
+    return records(frame.head(_MOST_ROWS))
 
 
 def _timelines(

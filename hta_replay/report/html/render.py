@@ -1,8 +1,11 @@
 """Templates, and the tables that they are filled with. Whatever is filled in stays text."""
 
+import base64
+import hashlib
 import math
 from collections.abc import Sequence
 from functools import cache
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -47,6 +50,15 @@ class Missing(NamedTuple):
 
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
+
+
+def render_page(template: str, **values: Any) -> str:
+    """A whole page. Its policy lets our script run, by its hash, and no other."""
+    script = asset("report.js")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return render(
+        template, version=version("hta-replay"), script=script, script_hash=script_hash, **values
+    )
 
 
 def asset(name: str) -> Markup:

@@ -7,7 +7,6 @@ from hta_replay.report.plots import bars, canvas
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    frame = bars.in_steps(frame)
     count, mean = canvas.shares(frame)
     every = frame.groupby("name")[["host_us", "device_us"]].sum() / count
     top = every.loc[every.max(axis=1).nlargest(bars.MOST_NAMES).index]

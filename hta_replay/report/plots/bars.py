@@ -17,13 +17,6 @@ MOST_NAMES = 15
 _MOST_APART = 40  # more bars than this are drawn as one area
 
 
-def in_steps(frame: pd.DataFrame) -> pd.DataFrame:
-    """Without the rows that are in no step, unless there are no others."""
-    if "step" in frame and (frame["step"] >= 0).any():
-        return frame[frame["step"] >= 0]
-    return frame
-
-
 def along(frame: pd.DataFrame, values: pd.DataFrame) -> pd.DataFrame:
     """`values` summed for each rank; or, if there are steps, for each step and an average rank.
 

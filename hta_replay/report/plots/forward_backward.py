@@ -16,7 +16,6 @@ _COLOURS = {
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    frame = bars.in_steps(frame)
     sides = {"host_us": "on the host", "device_us": "on the device, summed over streams"}
     if not frame["device_us"].any():
         del sides["device_us"]

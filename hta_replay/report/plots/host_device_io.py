@@ -10,7 +10,6 @@ _DEVICE = {"exposed_us": canvas.ORANGE, "hidden_us": canvas.BLUE}
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    frame = bars.in_steps(frame)
     count, mean = canvas.shares(frame)
     amounts = ["size_bytes", "total_us", "exposed_us", "host_us"]
     sums = frame.groupby(["direction", "host_memory"])[amounts].sum() / count

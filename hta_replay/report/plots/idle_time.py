@@ -17,7 +17,6 @@ _COLOURS = {
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    frame = bars.in_steps(frame)
     times = bars.split(frame, "cause", "idle_us")
     if "step" in frame and frame["step"].nunique() > 1:
         figure = canvas.new_figure("Idle time by cause, summed over streams, without unused time")

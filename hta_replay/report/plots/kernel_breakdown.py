@@ -15,7 +15,6 @@ _COLOURS = {
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    frame = bars.in_steps(frame)
     count, mean = canvas.shares(frame)
     every = frame.groupby(["name", "kind"])["total_us"].agg(["sum", "min", "max", "size"])
     top = every.nlargest(bars.MOST_NAMES, "sum").reset_index()

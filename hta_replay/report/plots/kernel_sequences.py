@@ -10,7 +10,6 @@ _AUTOGRAD = "autograd::engine::evaluate_function: "
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    frame = bars.in_steps(frame)
     count, mean = canvas.shares(frame)
     amounts = ["count", "device_us", "host_us"]
     every = frame.groupby(["operator", "length", "kernels"])[amounts].sum() / count

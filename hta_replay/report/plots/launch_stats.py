@@ -12,7 +12,6 @@ _LEAST_US = 0.1  # a logarithmic axis has no zero
 def draw(frame: pd.DataFrame) -> Figure:
     if "delay_us" in frame:
         return _each_launch(frame)
-    frame = bars.in_steps(frame)
     count, mean = canvas.shares(frame)
     every = frame.groupby("call")[["host_us", "device_us", "launches"]].sum() / count
     top = every.nlargest(bars.MOST_NAMES, "host_us")

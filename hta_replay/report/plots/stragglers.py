@@ -9,7 +9,6 @@ _MOST_NAMED = 6
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    frame = bars.in_steps(frame)
     if "step" in frame and frame["step"].nunique() > 1:
         return _by_step(frame)
     frame = frame.drop(columns="step", errors="ignore")

@@ -1,6 +1,5 @@
 """Tell the saved traces among the files that were found from JSON and from other Parquet files."""
 
-import os
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -25,8 +24,7 @@ class Saved(NamedTuple):
 def is_parquet(file: TraceFile) -> bool:
     """By content, unless the name says JSON, or a look would use up a pipe or cost a download."""
     name = str(file.path).lower()
-    is_pipe = file.place is None and file.size is None and os.path.exists(file.path)  # noqa: PTH110
-    if is_pipe or name.endswith(JSON_SUFFIXES):
+    if file.is_pipe or name.endswith(JSON_SUFFIXES):
         return False
     if is_web(file) and name.partition("?")[0].endswith((".parquet", *JSON_SUFFIXES)):
         return name.partition("?")[0].endswith(".parquet")
